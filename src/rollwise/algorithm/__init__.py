@@ -1,0 +1,1 @@
+"""Pure functions: selection, shaping, advantages, losses and KL."""

@@ -1,0 +1,236 @@
+"""Every setting, with its default and its meaning."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+Preset = Literal["grpo", "dapo", "dr_grpo", "rloo", "reinforce_pp", "gspo", "cispo"]
+Baseline = Literal["mean", "leave_one_out"]
+Scale = Literal["none", "group", "batch"]
+Correction = Literal["none", "token", "sequence", "token_mask", "sequence_mask"]
+KlEstimator = Literal["k1", "k2", "k3"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Lora(Section):
+    rank: Count = 16
+    """The rank of each adapter."""
+    alpha: Positive = 32
+    """An adapter's output is scaled by `alpha / rank`."""
+    targets: list[str] | Literal["all-linear"] = "all-linear"
+    """Names of the linear layers to adapt, such as `[q_proj, v_proj]`."""
+
+
+class ModelSettings(Section):
+    name: str | None = None
+    """A hub name or a folder. Needed to train."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    trust_remote_code: bool = False
+    """Lets the model's repository run its own code."""
+    overrides: dict[str, Any] = {}
+    """Changes to the model's own config."""
+    device: str = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The type to compute in; trained weights stay in float32. `auto` times the choices at start-up."""
+    lora: Lora | None = None
+    """Trains an adapter in place of the whole model."""
+
+
+class Source(Section):
+    source: str
+    """A file, a hub name, or `builtin:NAME`."""
+    weight: Positive | None = None
+    """Its share of the prompts, relative to the others. With none, sources are mixed by their sizes."""
+    name: str | None = None
+    """Its name in the metrics."""
+
+
+class DataSettings(Section):
+    train: list[Source] = []
+    """A source, or a list of them. Needed to train."""
+    eval: list[Source] | None = None
+    """The held-out prompts. With none, evaluation holds some of `data.train` out."""
+    prompt_column: str | None = None
+    """The column of prompts, where it is not found unaided."""
+    answer_column: str | None = None
+    """The column of reference answers, where it is not found unaided."""
+    max_prompt_tokens: Count | None = None
+    """The longest prompt, after the chat template. With none, what the model's context leaves room for."""
+    long_prompts: Literal["refuse", "drop"] = "refuse"
+    """Whether a longer prompt stops the run before it starts, or is dropped and counted."""
+    system_prompt: str | None = None
+    """A system message for prompts that have none."""
+    prompt_template: str | None = None
+    """Text around each prompt: `{prompt}` stands for it, and `{NAME}` for another column."""
+    chat_template: str | None = None
+    """A Jinja template, or its file, in place of the model's. A model with none gets plain text."""
+    chat_template_args: dict[str, Any] = {}
+    """Arguments of the chat template, such as `enable_thinking`."""
+
+
+class RewardFunction(Section):
+    name: str
+    """A built-in name or `file.py:name`."""
+    weight: float = 1.0
+    """Its weight in the sum."""
+    args: dict[str, Any] = {}
+    """Further keyword arguments for it."""
+    shaping: bool | None = None
+    """Feeds the advantages but not the score or the group filter. With none, only format rewards do."""
+
+
+class Overlong(Section):
+    buffer_tokens: Count
+    """The penalty grows over this many tokens before `sampling.max_new_tokens`. A fifth of it, unless given."""
+    penalty: Positive = 1.0
+    """The penalty at the limit."""
+
+
+class RewardSettings(Section):
+    functions: list[RewardFunction] = [RewardFunction(name="math")]
+    """The reward functions; a bare name stands for `{name: ...}`."""
+    timeout_s: Positive = 30
+    """The time that one function may take for one group."""
+    isolate: bool = True
+    """Runs the functions in processes that can be killed. Turn it off for one that holds a model or state."""
+    workers: Count | None = None
+    """How many groups are scored at once. With none, it is chosen for the machine."""
+    overlong: Overlong | None = None
+    """DAPO's soft penalty on long answers. It feeds only the advantages."""
+
+
+class SamplingSettings(Section):
+    group_size: Count = 8
+    """Answers sampled for each prompt."""
+    max_new_tokens: Count = 1024
+    """An answer is cut off at this length."""
+    temperature: Positive = 1.0
+    """The sampling temperature. The learner uses the same."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Samples from the likeliest tokens that hold this much probability."""
+    top_k: Annotated[int, Field(ge=0)] = 0
+    """Samples from this many likeliest tokens; 0 is all."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end an answer, and stay in it."""
+    truncated: Literal["auto", "drop", "keep"] = "auto"
+    """`drop` never trains on a cut-off answer, `keep` treats it as finished, and `auto` trains on it only to apply
+    the overlong penalty."""
+
+
+class BatchSettings(Section):
+    groups: Count = 8
+    """Groups trained on in one step."""
+    minibatches: Count = 1
+    """Optimizer steps in one pass over the batch; at most one per group."""
+    passes: Count = 1
+    """Passes over each batch."""
+    min_std: NonNegative = 0.001
+    """A group whose raw scores have a smaller standard deviation is dropped and replaced."""
+    max_groups_tried: Count | None = None
+    """A step trains on what it has after sampling this many groups. With none, ten times `batch.groups`."""
+    max_empty_steps: Count = 3
+    """The run stops after this many steps in a row with nothing to train on."""
+    filter: str = "score"
+    """What the group filter looks at: `score`, `none`, a function's name, or a key that one returns."""
+
+    @property
+    def tries(self) -> int:
+        return self.max_groups_tried or 10 * self.groups
+
+
+class AlgorithmSettings(Section):
+    preset: Preset | None = None
+    """A paper's settings. They override the defaults, and yours override them."""
+    baseline: Baseline = "mean"
+    """What is subtracted from each reward in a group."""
+    scale: Scale = "group"
+    """Divides advantages by the spread of the group or of the batch."""
+    loss: Literal["clip", "gspo", "cispo", "reinforce"] = "clip"
+    """The policy loss."""
+    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The ratio is clipped below at `1 - clip_low`."""
+    clip_high: NonNegative = 0.28
+    """The ratio is clipped above at `1 + clip_high`."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """With `loss: clip`, a ratio above this gives no gradient where the advantage is negative."""
+    aggregation: Literal["token", "sequence", "constant"] = "token"
+    """Averages the loss over tokens, over sequences, or over sequences times the length limit."""
+    correction: Correction = "token"
+    """The importance weight for the gap between sampler and learner."""
+    correction_min: NonNegative | None = None
+    """The weight's lower bound."""
+    correction_max: Positive = 2.0
+    """The weight's upper bound."""
+    kl_coef: NonNegative = 0.0
+    """The weight of the KL to the starting model. At 0 no reference model exists."""
+    kl_estimator: KlEstimator = "k3"
+    """How the KL is estimated."""
+
+
+class OptimizerSettings(Section):
+    lr: NonNegative = 1.0e-6
+    """AdamW's learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls between the warm-up and `run.steps`."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """Steps over which the rate rises to `lr`."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: Positive | None = 1.0
+    """A longer gradient is scaled down to this."""
+
+
+class EvalSettings(Section):
+    samples: Count = 1
+    """Answers for each held-out prompt."""
+    temperature: NonNegative | None = None
+    """With none, as in training. 0 takes the likeliest token."""
+    max_new_tokens: Count | None = None
+    """With none, as in training."""
+    max_prompts: Count | None = None
+    """Evaluates on at most this many prompts of each source."""
+
+
+class RunSettings(Section):
+    dir: str | None = None
+    """The run folder. With none, a folder under `runs/` named after the model and the settings."""
+    steps: Count = 100
+    """Steps to train for. A larger number extends a finished run."""
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Fixes the order of prompts and every sampled token."""
+    max_staleness: Annotated[int, Field(ge=0)] = 0
+    """How many weight versions sampling may lag behind learning. 0 is synchronous."""
+    eval_every: Count | None = None
+    """Evaluates before training, at the end, and at this interval. With only `data.eval`, before and after."""
+    checkpoint_every: Count | None = None
+    """Steps between checkpoints. With none, about every ten minutes. A run always saves when it ends."""
+    keep_checkpoints: Count = 2
+    """How many recent checkpoints to keep, beside the best by evaluation."""
+    stop_on_collapse: bool = True
+    """Stops when the score has collapsed, and keeps the last healthy checkpoint."""
+    trackers: list[Literal["tensorboard", "wandb"]] = []
+    """Where else to send the metrics."""
+
+
+class Config(Section):
+    model: ModelSettings = ModelSettings()
+    data: DataSettings = DataSettings()
+    reward: RewardSettings = RewardSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    batch: BatchSettings = BatchSettings()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    eval: EvalSettings = EvalSettings()
+    run: RunSettings = RunSettings()

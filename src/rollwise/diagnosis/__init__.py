@@ -1,0 +1,1 @@
+"""Verdicts, findings and reports, from records and never from a model."""

@@ -1,0 +1,104 @@
+"""What travels from the data, through the sampler and the scorer, to the learner."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One row of the data."""
+
+    content: str | list[Message]
+    columns: Mapping[str, Any] = field(default_factory=dict)  # every other column, by its own name
+    answer: Any = None  # the reference answer, for the built-in rewards
+    source: str = "data"
+    row: int = 0  # counted from 0 within the source
+
+
+class Stop(StrEnum):
+    """Why an episode ended."""
+
+    EOS = "eos"
+    STRING = "stop_string"
+    LENGTH = "length"
+
+    @property
+    def cut_off(self) -> bool:
+        return self not in (Stop.EOS, Stop.STRING)
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One answer, as the sampler made it. `logprobs`, `versions` and `sampled` have one entry per token."""
+
+    prompt_ids: tuple[int, ...]
+    token_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]  # under the distribution that each token was drawn from
+    versions: tuple[int, ...]  # of the weights behind each token
+    sampled: tuple[bool, ...]  # False where the model did not write the token: it is attended to, never trained
+    stop: Stop
+    text: str
+
+    def __post_init__(self) -> None:
+        if not self.prompt_ids or not any(self.sampled):
+            raise ValueError("an episode needs a prompt and at least one sampled token")
+        if not len(self.token_ids) == len(self.logprobs) == len(self.versions) == len(self.sampled):
+            raise ValueError("an episode needs a log-prob and a weight version for every token")
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the model wrote."""
+        return sum(self.sampled)
+
+
+@dataclass(frozen=True)
+class Score:
+    """What the task's functions returned. It holds nothing from shaping, so the group filter cannot see any."""
+
+    total: float  # the weighted sum of the functions that are not shaping
+    right: bool  # each of them that applied gave at least 1
+    parts: Mapping[str, float] = field(default_factory=dict)  # unweighted, by function name or returned key
+
+
+@dataclass(frozen=True)
+class Grade:
+    """A score, and beside it what the shaping functions add to the reward."""
+
+    score: Score
+    shaping: float = 0.0  # the weighted sum of the shaping functions
+    notes: Mapping[str, float] = field(default_factory=dict)  # their unweighted values, and logged figures
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Scoring gave no result. It has no number, so it cannot pass as a zero."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one prompt, each with its grade."""
+
+    serial: int  # the prompt's place in the run's order of prompts
+    prompt: Prompt
+    episodes: tuple[Episode, ...]
+    grades: tuple[Grade | Failure, ...]
+
+    @property
+    def oldest_version(self) -> int:
+        return min(episode.versions[0] for episode in self.episodes)
+
+
+class Fate(StrEnum):
+    """Where a generated group or episode went."""
+
+    TRAINED = "trained"
+    FLAT = "flat"  # the scores did not differ
+    CUT_OFF = "cut_off"
+    FAILED = "failed"  # scoring failed
+    STALE = "stale"  # too old to train on by the time there was room; its prompt is queued again

@@ -1,0 +1,13 @@
+"""The errors that reach users as a message, with no traceback."""
+
+
+class RollwiseError(Exception):
+    """A fault whose message names the cause and the fix."""
+
+
+class InputError(RollwiseError, ValueError):
+    """Bad settings, data or files. The command exits with status 2."""
+
+
+class RunError(RollwiseError, RuntimeError):
+    """Something failed while running. The command exits with status 1."""

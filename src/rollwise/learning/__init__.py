@@ -1,0 +1,1 @@
+"""The learner, its optimizer, the reference and checkpoints."""

@@ -1,0 +1,1 @@
+"""The one loop, and the collection of groups that feeds it."""

@@ -1,0 +1,1 @@
+"""Loading, chat templates, shared-prefix attention and the choice of kernels."""

@@ -1,0 +1,84 @@
+"""The names and shapes of what a run folder holds. A change here needs a new FORMAT and a migration."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+from rollwise.episodes import Message
+
+FORMAT = 1
+HEADER_KEY = "rollwise"  # in config.yaml, beside the sections of settings
+
+Row = dict[str, float]  # one line of metrics.jsonl; a metric with no value is absent
+
+
+class Header(TypedDict):
+    format: int
+    versions: dict[str, str]  # of the libraries
+    data: str  # a fingerprint of the training prompts
+    plan: dict[str, Any]  # what was chosen for the machine: device, dtype, kernels and sizes
+
+
+class EpisodeRecord(TypedDict):
+    text: str
+    length: int  # sampled tokens
+    stop: str  # a Stop
+    versions: list[int]  # of its first and last token
+    fate: str  # a Fate
+    score: NotRequired[float]
+    parts: NotRequired[dict[str, float]]  # each reward function's own value
+    error: NotRequired[str]  # in place of a score
+    reward: NotRequired[float]  # if it was trained on
+    advantage: NotRequired[float]
+
+
+class GroupRecord(TypedDict):
+    """One line of rollouts/step-N.jsonl."""
+
+    step: int
+    serial: int
+    source: str
+    row: int
+    prompt: str | list[Message]
+    answer: NotRequired[str]
+    fate: str
+    episodes: list[EpisodeRecord]
+
+
+@dataclass(frozen=True)
+class RunPaths:
+    root: Path
+
+    @property
+    def config(self) -> Path:
+        return self.root / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.jsonl"
+
+    @property
+    def rollouts(self) -> Path:
+        return self.root / "rollouts"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def adapter(self) -> Path:
+        return self.root / "adapter"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    def rollouts_of(self, step: int) -> Path:
+        return self.rollouts / f"step-{step}.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"

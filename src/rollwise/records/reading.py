@@ -1,0 +1,77 @@
+"""Reads a run folder, also while it is being written or after its run was killed."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from pydantic import ValidationError
+
+from rollwise.config.schema import Config
+from rollwise.errors import InputError
+from rollwise.records.format import FORMAT, HEADER_KEY, GroupRecord, Header, Row, RunPaths
+
+
+@dataclass(frozen=True)
+class Run:
+    paths: RunPaths
+    config: Config
+    header: Header
+
+    def metrics(self) -> list[Row]:
+        return read_lines(self.paths.metrics)
+
+    def rollout_steps(self) -> list[int]:
+        return numbered_steps(self.paths.rollouts, ".jsonl")
+
+    def groups(self, step: int) -> list[GroupRecord]:
+        return read_lines(self.paths.rollouts_of(step))
+
+    def checkpoint_steps(self) -> list[int]:
+        return numbered_steps(self.paths.checkpoints)
+
+
+def open_run(folder: str | Path) -> Run:
+    paths = RunPaths(Path(folder))
+    try:
+        settings = yaml.safe_load(paths.config.read_text(encoding="utf-8"))
+    except (OSError, ValueError, yaml.YAMLError):
+        settings = None
+    header = settings.pop(HEADER_KEY, None) if isinstance(settings, dict) else None
+    if not isinstance(header, dict) or not isinstance(header.get("format"), int):
+        raise InputError(f"{folder} is not a run folder: it has no config.yaml written by rollwise.")
+    if header["format"] > FORMAT:
+        raise InputError(f"{folder} has format {header['format']}, and this rollwise reads {FORMAT}. Upgrade rollwise.")
+    try:
+        return Run(paths, Config.model_validate(settings), cast(Header, header))
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise InputError(f"{paths.config}: {key}: {first['msg']}. Undo the edit to this file.") from None
+
+
+def numbered_steps(folder: Path, suffix: str = "") -> list[int]:
+    """The N of each `step-N` in a folder, in order. What is half written has another name."""
+    names = (re.fullmatch(rf"step-(\d+){re.escape(suffix)}", path.name) for path in folder.glob("step-*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def read_lines(path: Path) -> list[Any]:
+    """The objects of a JSON Lines file, without a last line that is not yet whole."""
+    try:
+        *lines, last = path.read_bytes().split(b"\n")
+    except FileNotFoundError:
+        return []
+    objects = []
+    for number, line in enumerate([*lines, last], start=1):
+        try:
+            value = json.loads(line)
+        except ValueError:
+            value = None
+        if isinstance(value, dict):
+            objects.append(value)
+        elif line.strip() and number <= len(lines):
+            raise InputError(f"{path}, line {number}, is damaged. Restore the file, or delete that line.")
+    return objects

@@ -1,0 +1,1 @@
+"""The Sampler protocol and the native engine."""

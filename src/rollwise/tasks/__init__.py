@@ -1,0 +1,1 @@
+"""Data, reward functions and graders. Text only."""
