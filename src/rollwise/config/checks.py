@@ -1,0 +1,149 @@
+"""Settings that are each valid, but not together. Every check reads the Config alone, so a saved one loads again."""
+
+import re
+from collections.abc import Iterator
+
+from rollwise.config.keys import FIELDS, dotted
+from rollwise.config.presets import preset_layer
+from rollwise.config.schema import Config
+from rollwise.errors import InputError
+
+
+def require_model_and_data(config: Config) -> None:
+    """What evaluation needs too."""
+    _refuse(list(_missing_inputs(config, has_data=bool(config.data.train or config.data.eval))))
+
+
+def require_trainable(config: Config) -> None:
+    faults = list(_missing_inputs(config, has_data=bool(config.data.train)))
+    if config.sampling.group_size == 1:
+        faults.append(
+            "sampling.group_size is 1, but an answer's advantage comes from comparing it with others to the same "
+            "prompt, so nothing would be learned. Use 2 or more; 8 is usual."
+        )
+    if config.sampling.top_k == 1:
+        faults.append(
+            "sampling.top_k is 1, so all answers in a group would be the same and nothing would be learned. Use 0 for "
+            "all tokens. For greedy evaluation, set eval.temperature=0."
+        )
+    _refuse(faults)
+
+
+def cross_check(config: Config) -> list[str]:
+    """Raises for settings that cannot work together, and returns notices about those that are only odd."""
+    own = _own_choices(config)
+    _refuse([*_algorithm_faults(config, own), *_size_faults(config), *_name_faults(config)])
+    return [*_algorithm_notices(config, own), *_other_notices(config, own)]
+
+
+def _refuse(faults: list[str]) -> None:
+    if faults:
+        raise InputError("\n".join(faults))
+
+
+def _missing_inputs(config: Config, has_data: bool) -> Iterator[str]:
+    if config.model.name is None:
+        yield "No model is set. Give a hub name or a folder, as model.name=HuggingFaceTB/SmolLM2-135M-Instruct."
+    if not has_data:
+        yield "No data is set. Give a file, a hub name or builtin:NAME, as data.train=train.jsonl."
+
+
+def _own_choices(config: Config) -> set[str]:
+    """The keys whose values are neither the default nor the preset's."""
+    defaults = dotted(Config())
+    preset = preset_layer(config.algorithm.preset, config.batch.groups)
+    usual = {key: (default, preset.get(key, default)) for key, default in defaults.items()}
+    return {key for key, value in dotted(config).items() if value not in usual.get(key, ())}
+
+
+def _algorithm_faults(config: Config, own: set[str]) -> Iterator[str]:
+    algorithm = config.algorithm
+
+    def unused(names: tuple[str, str], cause: str, other_fix: str) -> Iterator[str]:
+        for key in (f"algorithm.{name}" for name in names if f"algorithm.{name}" in own):
+            default = "null" if FIELDS[key].default is None else FIELDS[key].default
+            yield f"{key} has no effect with {cause}. Leave it at {key}={default}, or set {other_fix}."
+
+    if algorithm.loss == "reinforce":
+        yield from unused(("clip_low", "clip_high"), "algorithm.loss=reinforce", "algorithm.loss=clip")
+        if algorithm.correction == "none":
+            yield (
+                "algorithm.loss=reinforce with algorithm.correction=none would treat stale samples as fresh. Set "
+                "algorithm.correction=token, or algorithm.loss=clip."
+            )
+    if algorithm.dual_clip is not None and algorithm.loss != "clip":
+        yield (
+            f"algorithm.dual_clip has no effect with algorithm.loss={algorithm.loss}. Set algorithm.dual_clip=null, or "
+            "algorithm.loss=clip."
+        )
+    low, high = algorithm.correction_min or 0, algorithm.correction_max
+    if algorithm.correction == "none":
+        bounds = ("correction_min", "correction_max")
+        yield from unused(bounds, "algorithm.correction=none", "algorithm.correction=token")
+    elif not low <= 1 <= high:
+        fault = "is an empty range" if low > high else "leaves out 1, the weight of a fresh sample"
+        yield (
+            f"algorithm.correction_min={low:g} to algorithm.correction_max={high:g} {fault}. Use a minimum of at most "
+            "1 and a maximum of at least 1, such as 0.5 and 2."
+        )
+
+
+def _size_faults(config: Config) -> Iterator[str]:
+    batch, limit, overlong = config.batch, config.sampling.max_new_tokens, config.reward.overlong
+    if batch.minibatches > batch.groups:
+        yield (
+            f"batch.minibatches={batch.minibatches} is more than batch.groups={batch.groups}, and a group is never "
+            f"split. Set batch.minibatches={batch.groups} or less, or batch.groups={batch.minibatches} or more."
+        )
+    if batch.tries < batch.groups:
+        yield (
+            f"batch.max_groups_tried={batch.tries} can never fill batch.groups={batch.groups}. Set it to "
+            f"{batch.groups} or more, or to null for {10 * batch.groups}."
+        )
+    if overlong and overlong.buffer_tokens > limit:
+        yield (
+            f"reward.overlong.buffer_tokens={overlong.buffer_tokens} is more than sampling.max_new_tokens={limit}. "
+            f"Set it to {limit} or less; a fifth, {max(1, limit // 5)}, is usual."
+        )
+
+
+def _name_faults(config: Config) -> Iterator[str]:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", config.model.device):
+        yield f"model.device must be auto, cpu, cuda or cuda:N (such as cuda:0), but is {config.model.device!r}."
+    if config.model.lora and not (config.model.lora.targets and all(config.model.lora.targets)):
+        yield "model.lora.targets needs the names of layers, such as [q_proj, v_proj], or all-linear."
+    for key, value in dotted(config).items():
+        if isinstance(value, str) and not value.strip() and key != "data.system_prompt":
+            yield f"{key} is blank. Give it a value, or leave it out."
+
+
+def _algorithm_notices(config: Config, own: set[str]) -> Iterator[str]:
+    algorithm, batch = config.algorithm, config.batch
+    if algorithm.kl_coef > 0 and algorithm.kl_estimator == "k1":
+        yield "algorithm.kl_estimator=k1 has an expected gradient of zero: it only measures. k2 or k3 restrains."
+    if algorithm.kl_coef == 0 and "algorithm.kl_estimator" in own:
+        yield "algorithm.kl_estimator has no effect while algorithm.kl_coef is 0."
+    clips = sorted(own & {"algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip"})
+    if clips and batch.minibatches * batch.passes == 1 and algorithm.correction != "none":
+        yield (
+            f"{', '.join(clips)}: nothing is clipped in a batch's first optimizer step, and there is only one. Raise "
+            "batch.minibatches or batch.passes for clipping to act."
+        )
+
+
+def _other_notices(config: Config, own: set[str]) -> Iterator[str]:
+    if config.batch.filter == "none" and "batch.min_std" in own:
+        yield "batch.min_std has no effect with batch.filter=none."
+    if config.optimizer.lr == 0:
+        yield "optimizer.lr is 0, so the model will not change."
+    if config.optimizer.warmup_steps > config.run.steps:
+        yield (
+            f"optimizer.warmup_steps={config.optimizer.warmup_steps} is more than run.steps={config.run.steps}, so the "
+            "rate never reaches optimizer.lr."
+        )
+    if config.eval.temperature == 0 and config.eval.samples > 1:
+        yield "eval.temperature is 0, so all eval.samples answers to a prompt will be the same. One is enough."
+    if any(source.weight is not None for source in config.data.eval or ()):
+        yield "A weight in data.eval has no effect: every held-out prompt counts once."
+    if any("\\n" in stop for stop in config.sampling.stop):
+        yield """sampling.stop holds a backslash and an n. For a new line, write 'sampling.stop=["\\n"]'."""

@@ -1,0 +1,39 @@
+"""Each paper's settings."""
+
+from typing import Any
+
+from rollwise.config.layers import Layer
+from rollwise.config.schema import Preset
+
+# How each preset differs from _SHARED.
+_ALGORITHMS: dict[Preset, dict[str, Any]] = {
+    "grpo": {"clip_high": 0.2, "aggregation": "sequence", "kl_coef": 0.04},
+    "dapo": {},
+    "dr_grpo": {"scale": "none", "clip_high": 0.2, "aggregation": "constant"},
+    "rloo": {"baseline": "leave_one_out", "scale": "none", "loss": "reinforce", "aggregation": "constant"},
+    "reinforce_pp": {"scale": "batch", "clip_high": 0.2, "kl_estimator": "k2"},
+    "gspo": {"loss": "gspo", "clip_low": 0.0003, "clip_high": 0.0004, "aggregation": "sequence"},
+    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 5.0},
+}
+_SHARED = {
+    "baseline": "mean",
+    "scale": "group",
+    "loss": "clip",
+    "clip_low": 0.2,
+    "clip_high": 0.28,
+    "aggregation": "token",
+    "kl_coef": 0.0,
+    "kl_estimator": "k3",
+}
+_MINIBATCHES = 4  # clipping acts only from a batch's second optimizer step
+
+
+def preset_layer(preset: Preset | None, groups: int) -> Layer:
+    if preset is None:
+        return {}
+    layer: Layer = {f"algorithm.{name}": value for name, value in (_SHARED | _ALGORITHMS[preset]).items()}
+    if preset in ("dapo", "gspo", "cispo"):
+        layer["batch.minibatches"] = min(_MINIBATCHES, groups)
+    if preset in ("dapo", "cispo"):
+        layer["reward.overlong"] = {}
+    return layer
