@@ -1,0 +1,1 @@
+"""Prompts: reading, checking, mixing and holding out."""
