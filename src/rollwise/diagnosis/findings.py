@@ -1,0 +1,52 @@
+"""What a check reports, and the order in which findings are told."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+# A fault can bring about those after it, but not those before it.
+CAUSES_FIRST = (
+    "reward_errors",
+    "mismatch",
+    "stale",
+    "shaping_dominates",
+    "truncation",
+    "no_update",
+    "unstable",
+    "empty_collapse",
+    "entropy_collapse",
+    "saturated",
+    "too_hard",
+    "flat_groups",
+    "overfit",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    id: str
+    step: int  # where it began; 0 is before training
+    evidence: str
+    cause: str
+    remedy: str  # `key=value` settings, as they are typed in a shell
+
+    @property
+    def when(self) -> str:
+        return f"from step {self.step}" if self.step else "before training"
+
+    def __str__(self) -> str:
+        return f"{self.id} ({self.when}): {self.evidence} {self.cause} Try: {self.remedy}"
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def causes_first(findings: Iterable[Finding]) -> list[Finding]:
+    by_id = {finding.id: finding for finding in findings}
+    order = list(CAUSES_FIRST)
+    rambling, unstable = by_id.get("truncation"), by_id.get("unstable")
+    if rambling and unstable and rambling.step >= max(unstable.step, 2):
+        # The exception: a model that its updates have wrecked often forgets how to stop.
+        order.remove("truncation")
+        order.insert(order.index("unstable") + 1, "truncation")
+    return sorted(by_id.values(), key=lambda finding: order.index(finding.id))
