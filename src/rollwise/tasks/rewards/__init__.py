@@ -1,0 +1,1 @@
+"""Reward functions, and the scorer that runs them within a time limit."""

@@ -1,0 +1,188 @@
+"""Finds each configured reward function, and checks it against the data before anything is trained."""
+
+import dataclasses
+import difflib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+from pydantic import TypeAdapter, ValidationError
+
+from rollwise.config.schema import RewardFunction
+from rollwise.errors import InputError
+from rollwise.tasks.rewards.built_in import BuiltIn, Choice, Exact, JsonSchema, Math, Regex, ThinkFormat
+from rollwise.tasks.rewards.files import FileFunction, prints_to_stderr
+from rollwise.tasks.rewards.judge import Judge
+from rollwise.tasks.rewards.kinds import TRL_ARGUMENTS, VERL_ARGUMENTS, Function, Style
+from rollwise.tasks.rewards.returns import describe
+
+BUILT_INS: dict[str, type[BuiltIn]] = {
+    "math": Math,
+    "exact": Exact,
+    "choice": Choice,
+    "regex": Regex,
+    "json_schema": JsonSchema,
+    "think_format": ThinkFormat,
+    "judge": Judge,
+}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    function: Function
+    target: Callable[..., Any]
+    file: FileFunction | None = None  # where a worker finds it, in place of a pickled copy
+
+    def pickled(self) -> bytes:
+        module = sys.modules.get(getattr(_unwrapped(self.target), "__module__", ""))
+        by_value = self.file is None and module is not None and not _importable(module)
+        try:
+            if by_value:
+                cloudpickle.register_pickle_by_value(module)
+            return bytes(cloudpickle.dumps((self.function, self.file or self.target)))
+        except Exception as error:
+            raise InputError(
+                f"The reward function {self.function.name} cannot be sent to a scoring process "
+                f"({type(error).__name__}: {error}). Set reward.isolate=false to run it in this one."
+            ) from None
+        finally:
+            if by_value:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+def load(
+    specs: Sequence[RewardFunction], given: Mapping[str, Callable[..., Any]], columns: set[str], has_answers: bool
+) -> list[Loaded]:
+    loaded: list[Loaded] = []
+    modules: dict[Path, ModuleType] = {}
+    for spec in specs:
+        file = None
+        if spec.name in given:
+            target = given[spec.name]
+        elif spec.name in BUILT_INS:
+            target = _built_in(spec, has_answers)
+        else:
+            file, target = _from_file(spec.name, [*BUILT_INS, *given], modules)
+        name = _short_name(spec.name, target, {each.function.name for each in loaded})
+        if isinstance(target, BuiltIn):
+            shaping = target.is_format if spec.shaping is None else spec.shaping
+            function = Function(name, Style.BUILT_IN, spec.weight, shaping, {})
+        else:
+            function = _inspect(name, spec, target, columns, has_answers)
+        loaded.append(Loaded(function, target, file))
+    return loaded
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, sorted(known), n=1))
+
+
+def _built_in(spec: RewardFunction, has_answers: bool) -> BuiltIn:
+    kind = BUILT_INS[spec.name]
+    _refuse_unknown_args(spec, [field.name for field in dataclasses.fields(kind)])
+    try:
+        target = TypeAdapter(kind).validate_python(spec.args)
+    except ValidationError as error:  # its own text would quote the values, and one may be a secret
+        first = error.errors()[0]
+        place = "".join(f".{part}" for part in first["loc"][:1])
+        raise InputError(
+            f"The reward {spec.name}: args{place}: {first['msg'].removeprefix('Value error, ')}."
+        ) from None
+    if target.needs_answers and not has_answers:
+        raise InputError(
+            f"The reward {spec.name} compares with a reference answer, and the data has none. "
+            "Name its column with data.answer_column, or choose another reward with reward.functions."
+        )
+    return target
+
+
+def _refuse_unknown_args(spec: RewardFunction, known: Collection[str]) -> None:
+    for key in spec.args:
+        if key not in known:
+            takes = ", ".join(sorted(known)) or "none"
+            raise InputError(f"The reward {spec.name} has no argument {key}.{nearest(key, known)} It takes: {takes}.")
+
+
+def _from_file(name: str, known: list[str], modules: dict[Path, ModuleType]) -> tuple[FileFunction, Any]:
+    place, _, attribute = name.rpartition(":")
+    if name.endswith(".py"):
+        raise InputError(f"reward.functions: {name} names no function. Write {name}:NAME.")
+    if not place:
+        raise InputError(
+            f"reward.functions: there is no reward named {name}.{nearest(name, known)} "
+            f"Use file.py:name, or one of: {', '.join(BUILT_INS)}."
+        )
+    try:
+        path = Path(place).expanduser().resolve()
+        file = FileFunction(path, path.read_bytes(), attribute)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"reward.functions: cannot read {place} ({cause}). Paths start at {Path.cwd()}.") from None
+    try:
+        with prints_to_stderr():
+            module = file.module(modules)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"reward.functions: importing {place} failed with {describe(error)}.") from None
+    if not hasattr(module, attribute):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(
+            f"reward.functions: {place} has no function {attribute}.{nearest(attribute, defined)} "
+            f"It has: {', '.join(defined) or 'none'}."
+        )
+    return file, getattr(module, attribute)
+
+
+def _inspect(name: str, spec: RewardFunction, target: Any, columns: set[str], has_answers: bool) -> Function:
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The reward {spec.name} is not a Python function: its type is {type(target).__name__}."
+        ) from None
+    named = frozenset(each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY))
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    style = Style.VERL if "solution_str" in named else Style.TRL
+    standard = VERL_ARGUMENTS if style is Style.VERL else TRL_ARGUMENTS
+    if clashes := sorted(standard & set(spec.args)):
+        raise InputError(f"The reward {name}: rollwise passes {clashes[0]} itself. Remove it from args.")
+    if not takes_any:
+        _refuse_unknown_args(spec, named - standard)
+    supplied = {*standard, *columns, *spec.args, *(["answer"] if has_answers else [])}
+    if not has_answers and not columns & {"reward_model", "ground_truth"}:
+        supplied -= {"ground_truth"} - set(spec.args)
+    for each in parameters:
+        if each.default is not each.empty or each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+            continue
+        if each.kind is each.POSITIONAL_ONLY:
+            raise InputError(f"The reward {name} is called by keyword, so {each.name} cannot be positional-only.")
+        if each.name not in supplied:
+            raise InputError(
+                f"The reward {name} needs {each.name}, which no column of the data supplies."
+                f"{nearest(each.name, supplied)} It can take: {', '.join(sorted(supplied))}. "
+                "Rename the parameter, give it a default, or set it in args."
+            )
+    return Function(name, style, spec.weight, bool(spec.shaping), spec.args, named, takes_any)
+
+
+def _short_name(name: str, target: Any, taken: set[str]) -> str:
+    inner = _unwrapped(target)
+    stem = name.rpartition(":")[2]
+    if not stem.isidentifier():
+        stem = str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
+    return next(each for each in (stem, *(f"{stem}_{n}" for n in range(2, len(taken) + 2))) if each not in taken)
+
+
+def _unwrapped(target: Any) -> Any:
+    return _unwrapped(target.func) if isinstance(target, functools.partial) else target
+
+
+def _importable(module: ModuleType) -> bool:
+    """False for a module that was loaded from a path, which a worker could not find by its name."""
+    top = module.__name__.partition(".")[0]
+    return top == "__main__" or any(finder.find_spec(top, None) for finder in sys.meta_path)

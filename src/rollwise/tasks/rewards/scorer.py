@@ -1,0 +1,110 @@
+"""Scores groups of episodes in the background."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from types import MappingProxyType
+from typing import Any, Self
+
+from rollwise.config.schema import RewardSettings
+from rollwise.episodes import Episode, Failure, Grade, Prompt
+from rollwise.errors import InputError, RunError
+from rollwise.tasks.rewards.built_in import BuiltIn
+from rollwise.tasks.rewards.child import START_LIMIT_S, DiedError
+from rollwise.tasks.rewards.grading import check_filter, grade
+from rollwise.tasks.rewards.in_process import InProcess
+from rollwise.tasks.rewards.judge import Judge
+from rollwise.tasks.rewards.kinds import Request, Result, TrainerState, completion_of
+from rollwise.tasks.rewards.loading import load
+from rollwise.tasks.rewards.pool import Pool, Runner
+from rollwise.tasks.rewards.worker import Worker
+
+Grades = tuple[Grade | Failure, ...]
+
+_MOST_WORKERS = 8  # unless reward.workers says otherwise
+
+
+class Scorer:
+    """Checks the reward functions at once, raising InputError, and then runs them on each submitted group."""
+
+    def __init__(
+        self,
+        settings: RewardSettings,
+        *,
+        given: Mapping[str, Callable[..., Any]] = MappingProxyType({}),
+        filter: str = "score",
+        columns: set[str],
+        has_answers: bool,
+        max_steps: int,
+    ) -> None:
+        if not settings.isolate and (settings.workers or 1) > 1:
+            raise InputError("reward.isolate=false scores one group at a time. Remove it, or remove reward.workers.")
+        self._loaded = load(settings.functions, given, columns, has_answers)
+        self._functions = [each.function for each in self._loaded]
+        check_filter(self._functions, filter)
+        self._filter, self._max_steps, self._timeout_s = filter, max_steps, settings.timeout_s
+        self._columns, self._has_answers = sorted(columns), has_answers
+        self._pool: Pool[Grades]
+        if settings.isolate:
+            judges = [each.target.groups_at_once for each in self._loaded if isinstance(each.target, Judge)]
+            self._pool = Pool(
+                partial(Worker, [each.pickled() for each in self._loaded]),
+                most=min([settings.workers or _MOST_WORKERS, *judges]),
+                sparing=settings.workers is None,
+            )
+        else:
+            self._pool = Pool(partial(InProcess, self._loaded), most=1, sparing=False)
+
+    def submit(self, prompt: Prompt, episodes: Sequence[Episode], *, step: int, seed: int) -> Future[Grades]:
+        """One grade or failure for each episode. Functions see `step` as `trainer_state.global_step`."""
+        request = Request(
+            prompt=dataclasses.replace(prompt, columns=self._row(prompt)),
+            texts=[episode.text for episode in episodes],
+            completions=[completion_of(prompt, episode) for episode in episodes],
+            token_ids=[list(episode.token_ids) for episode in episodes],
+            state=TrainerState(step, self._max_steps),
+            seed=int(seed),
+            timeout_s=self._timeout_s,
+        )
+        return self._pool.submit(partial(self._score, request))
+
+    def close(self) -> None:
+        """Cancels what is pending and ends every process."""
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _row(self, prompt: Prompt) -> dict[str, Any]:
+        """With None for a column that only other sources have, so that every call has the same arguments."""
+        row = dict.fromkeys(self._columns) | dict(prompt.columns)
+        if "answer" not in prompt.columns and (self._has_answers or prompt.answer is not None):
+            row["answer"] = prompt.answer
+        return row
+
+    def _score(self, request: Request, runner: Runner) -> Grades:
+        by_function: list[list[Result]] = []
+        for index in range(len(self._functions)):
+            by_function.append(self._call(index, request, runner))
+            if all(isinstance(result.value, Failure) for result in by_function[-1]):
+                break
+        return tuple(grade(self._functions, results, self._filter) for results in zip(*by_function, strict=True))
+
+    def _call(self, index: int, request: Request, runner: Runner) -> list[Result]:
+        name, target = self._functions[index].name, self._loaded[index].target
+        times_itself = isinstance(target, BuiltIn) and target.times_itself
+        try:
+            reply = runner.call(index, request, self._timeout_s + START_LIMIT_S * times_itself)
+        except TimeoutError:
+            reason = f"{name} timed out after {self._timeout_s:g} s (reward.timeout_s)"
+        except DiedError as error:
+            reason = f"the process running {name} died ({error})"
+        else:
+            if isinstance(reply, RunError):
+                raise reply
+            return reply
+        return [Result(Failure(reason)) for _ in request.texts]
