@@ -31,14 +31,17 @@ class ArrowRows(Rows):
         self._first_rows, self._offsets = [0], [0]
         self._latest: tuple[int, pa.RecordBatch] | None = None
         content = hashlib.sha256()
-        for batch in batches:
+        for batch in map(_without_dictionaries, batches):
             self._check_sizes(batch)
-            self._schema, self.names = batch.schema, batch.schema.names
-            page = batch.serialize()
+            self.names = batch.schema.names
+            if len(set(self.names)) < len(self.names):
+                raise InputError(
+                    f"{label} has two columns named {max(self.names, key=self.names.count)!r}. Rename one."
+                )
+            page = _serialized(batch)
             self._write(page, len(batch))
             if digest is None:
                 content.update(page)
-        content.update(repr(self.names).encode())
         self.digest = digest or content.hexdigest()
 
     def __len__(self) -> int:
@@ -57,9 +60,7 @@ class ArrowRows(Rows):
     def _check_sizes(self, batch: pa.RecordBatch) -> None:
         if batch.nbytes > MAX_ROW_BYTES:
             for index in range(len(batch)):
-                # A slice of a dictionary column counts the whole dictionary, which is not this row's.
-                cells = [cell for cell in batch.slice(index, 1).columns if not pa.types.is_dictionary(cell.type)]
-                if sum(cell.nbytes for cell in cells) > MAX_ROW_BYTES:
+                if batch.slice(index, 1).nbytes > MAX_ROW_BYTES:
                     raise InputError(f"{self.where(len(self) + index)}: {TOO_LARGE}.")
 
     def _write(self, page: pa.Buffer, rows: int) -> None:
@@ -78,8 +79,21 @@ class ArrowRows(Rows):
             if self._latest is None or self._latest[0] != number:
                 self._file.seek(self._offsets[number])
                 page = self._file.read(self._offsets[number + 1] - self._offsets[number])
-                self._latest = number, pa.ipc.read_record_batch(pa.py_buffer(page), self._schema)
+                self._latest = number, pa.ipc.open_stream(page).read_next_batch()
             return self._latest[1]
+
+
+def _without_dictionaries(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Otherwise every page would carry a categorical column's whole dictionary. Also drops the writer's metadata."""
+    columns = [array.dictionary_decode() if pa.types.is_dictionary(array.type) else array for array in batch.columns]
+    return pa.RecordBatch.from_arrays(columns, names=batch.schema.names)
+
+
+def _serialized(batch: pa.RecordBatch) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as stream:
+        stream.write_batch(batch)
+    return sink.getvalue()
 
 
 def _value(cell: pa.Array) -> Any:

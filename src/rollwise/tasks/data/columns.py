@@ -20,6 +20,7 @@ ANSWER_NAMES = (
     ("target", "label", "expected", "reference", "gold", "output", "expected_output"),
 )
 NAMES_SHOWN = 30
+ROWS_SEARCHED_FOR_KEYS = 20
 
 
 def fold(name: str) -> str:
@@ -29,9 +30,10 @@ def fold(name: str) -> str:
 def columns_of(rows: Rows) -> dict[str, Column]:
     """Every column by name, and the keys within a column of objects as `column.key`."""
     found: dict[str, Column] = {}
-    for name, value in rows.row(0).items():
-        if isinstance(value, Mapping):
-            found |= {f"{name}.{key}": (name, key) for key in value}
+    for index in range(min(len(rows), ROWS_SEARCHED_FOR_KEYS)):
+        for name, value in rows.row(index).items():
+            if isinstance(value, Mapping):
+                found |= {f"{name}.{key}": (name, key) for key in value}
     return {name: (name,) for name in rows.names} | found
 
 

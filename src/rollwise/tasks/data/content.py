@@ -62,6 +62,10 @@ def read_answer(value: Any) -> Any:
     return text if text.strip() else None
 
 
+def has_system_message(content: str | list[Message]) -> bool:
+    return not isinstance(content, str) and any(message["role"] in ("system", "developer") for message in content)
+
+
 class Wording:
     """`data.prompt_template` and `data.system_prompt`, for a source with these columns."""
 
@@ -81,9 +85,10 @@ class Wording:
             if not self.system:
                 return content
             content = [{"role": "user", "content": content}]
-        elif asked := [message for message in content if message["role"] == "user"]:
-            asked[-1]["content"] = self._fill(asked[-1]["content"], row)
-        if self.system and not any(message["role"] in ("system", "developer") for message in content):
+        else:
+            asked = next((message for message in reversed(content) if message["role"] == "user"), content[-1])
+            asked["content"] = self._fill(asked["content"], row)
+        if self.system and not has_system_message(content):
             return [{"role": "system", "content": self.system}, *content]
         return content
 

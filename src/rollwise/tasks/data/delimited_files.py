@@ -17,7 +17,8 @@ from rollwise.tasks.data.text_files import read_lines
 
 HEADER_SEARCH_LINES = 50
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
-_UNIT = re.compile(r"\([^\d()]{1,12}\)|\[[^\d\[\]]{1,12}\]|")
+_UNIT = re.compile(r"\D{0,12}")
+_NO_TEXT = re.compile(r"-?|\(.*\)|\[.*\]")
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.0|\.\d*[1-9]|(\.\d+)?[eE][-+]\d+)?", re.ASCII)  # not 007 or 1.10
 
 Line = tuple[int, list[str]]
@@ -35,7 +36,11 @@ def read_delimited(path: Path, label: str, notices: list[str], named: Collection
     if any(line.strip() for line in lines[:top]):
         notices.append(f"{label}: the header is on line {top + 1}; what stands above it is left out.")
     header = table[0][1]
-    body = _without_decoration([line for line in table[1:] if line[1] != header], label, notices)
+    body = [line for line in table[1:] if line[1] != header]
+    if len(body) > 1 and _is_units(body[0][1], header, known):
+        notices.append(f"{label}, line {body.pop(0)[0]}: a row of units is left out.")
+    if len(body) > 1 and _TOTAL.fullmatch(next(filter(None, body[-1][1]))):
+        notices.append(f"{label}, line {body.pop()[0]}: a row of totals is left out.")
     _check_widths(header, body, separator, label)
     columns: dict[str, list[Any]] = {}
     for position, title in enumerate(header):
@@ -45,6 +50,11 @@ def read_delimited(path: Path, label: str, notices: list[str], named: Collection
             raise InputError(f"{label}, line {top + 1}: two columns are named {name!r}. Rename one.")
         if title or any(cells):
             columns[name] = _typed(cells, fold(name) in known)
+        if fold(name) not in known and (stray := _stray_text(cells)) is not None:
+            notices.append(
+                f"{label}, line {body[stray][0]}: {cells[stray][:40]!r} is not a plain number, "
+                f"so all of column {name!r} is text."
+            )
     records = (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
     return Records(label, records, [number for number, _ in body])
 
@@ -90,12 +100,10 @@ def _split(lines: list[str], top: int, separator: str, label: str) -> list[Line]
     return table
 
 
-def _without_decoration(body: list[Line], label: str, notices: list[str]) -> list[Line]:
-    if len(body) > 1 and all(_UNIT.fullmatch(cell) for cell in body[0][1]):
-        notices.append(f"{label}, line {body.pop(0)[0]}: a row of units is left out.")
-    if len(body) > 1 and _TOTAL.fullmatch(next(filter(None, body[-1][1]))):
-        notices.append(f"{label}, line {body.pop()[0]}: a row of totals is left out.")
-    return body
+def _is_units(cells: list[str], header: list[str], known: set[str]) -> bool:
+    """Short words with no digits, and nothing that could be a prompt or an answer."""
+    needed = [cell for cell, title in zip(cells, header, strict=False) if fold(title) in known]
+    return all(map(_UNIT.fullmatch, cells)) and all(map(_NO_TEXT.fullmatch, needed))
 
 
 def _check_widths(header: list[str], body: list[Line], separator: str, label: str) -> None:
@@ -121,6 +129,12 @@ def _typed(cells: list[str], keep_text: bool) -> list[Any]:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return [_literal(cell) if cell else None for cell in cells]
     return [cell or None for cell in cells]
+
+
+def _stray_text(cells: list[str]) -> int | None:
+    """The first cell that keeps a column of mostly numbers from being numbers."""
+    strays = [index for index, cell in enumerate(cells) if cell and not _NUMBER.fullmatch(cell)]
+    return strays[0] if strays and 2 * len(strays) <= sum(map(bool, cells)) else None
 
 
 def _literal(cell: str) -> Any:

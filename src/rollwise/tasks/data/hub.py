@@ -38,6 +38,10 @@ def read_dataset(location: str, subset: str, split: str, label: str, notices: li
             f"{label} has no split {split!r}. Its splits are {', '.join(map(repr, splits))}; "
             f"name one as {location}:{subset}:SPLIT."
         )
+    if loaded[split].info.builder_name == "csv":
+        notices.append(
+            f"{label}: datasets guesses the types in a CSV, so 007 may be 7. Name the file to keep it as typed."
+        )
     return dataset_rows(loaded[split], label)
 
 

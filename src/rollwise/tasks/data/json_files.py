@@ -1,4 +1,4 @@
-"""JSON and JSON Lines. The content decides which a file is, as the two are often misnamed."""
+"""JSON and JSON Lines. Either is read under either name, as the two are often mixed up."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from rollwise.errors import InputError
 from rollwise.tasks.data.rows import Faults, Records
 from rollwise.tasks.data.text_files import read_lines
 
-_SLIPS = re.compile(r'("(?:[^"\\\n]++|\\.)*+"?)|//.*|,(?=\s*[\]}])')  # a string, a comment, or a comma too many
+_SLIPS = re.compile(r'("(?:[^"\\]++|\\.)*+"?)|//.*|,(?=\s*[\]}])')  # a string, a comment, or a comma too many
 _GAP = re.compile(r"[\s,]*")
 
 
@@ -36,12 +36,13 @@ _DECODER = json.JSONDecoder(parse_float=_read_float, strict=False)
 
 
 def read_json(path: Path, label: str, notices: list[str]) -> Records:
-    lines = enumerate(read_lines(path, label, notices, row_per_line=path.suffix.lower() != ".json"), 1)
+    row_per_line = path.suffix.lower() != ".json"
+    lines = enumerate(read_lines(path, label, notices, row_per_line=row_per_line), 1)
     first = next((entry for entry in lines if _has_content(entry[1])), None)
     if first is None:
         return Records(label, [])
     number, line = first
-    if line.lstrip().startswith("[") or not line.rstrip(", \t\n").endswith(("}", '"')):
+    if not row_per_line or line.lstrip().startswith("[") or line.strip() == "{":
         text = "\n" * (number - 1) + line + "".join(rest for _, rest in lines)
         found = list(_document(text, label))
     else:
@@ -94,7 +95,9 @@ def _document(text: str, label: str) -> Iterator[tuple[int, Any]]:
         try:
             record, end = _DECODER.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{label}, line {getattr(error, 'lineno', number)}: {_problem(error)}.") from None
+            line = getattr(error, "lineno", number)
+            start = f", in the value that starts on line {number}" if line != number else ""
+            raise InputError(f"{label}, line {line}{start}: {_problem(error)}.") from None
         yield number, record
         position = _after_gap(text, end)
     if in_array:

@@ -14,7 +14,7 @@ from rollwise.errors import InputError
 from rollwise.tasks.data import holding_out
 from rollwise.tasks.data.columns import columns_of, listing, named
 from rollwise.tasks.data.opening import open_rows, short_names
-from rollwise.tasks.data.prompts import Part, PromptSet
+from rollwise.tasks.data.prompts import NO_DATA, Part, PromptSet
 from rollwise.tasks.data.rows import Rows
 from rollwise.tasks.data.source import PromptSource
 
@@ -32,7 +32,7 @@ def load_data(settings: DataSettings, *, hold_out: bool, given: Mapping[str, Any
     With only `data.eval`, which is enough to evaluate, `train` is empty.
     """
     if not settings.train and not settings.eval:
-        raise InputError("data.train is not set. Give a file, a hub name, or a built-in task such as builtin:largest.")
+        raise InputError(NO_DATA)
     notices = _check_weights(settings)
     train_rows = [_read(entry, settings, given, notices, for_eval=False) for entry in settings.train]
     eval_rows = [_read(entry, settings, given, notices, for_eval=True) for entry in settings.eval or []]

@@ -55,7 +55,7 @@ def short_names(source: str) -> list[str]:
         return [source.removeprefix(generated.PREFIX)]
     location, *rest = _split_name(source)
     path = Path(location.strip("<>"))
-    name = _EXTENSION.sub("", path.name) or "data"
+    name = (path.stem if _path(source).is_file() else path.name) or "data"
     return [name, "-".join(filter(None, [name, *rest] if any(rest) else [path.parent.name, name]))]
 
 

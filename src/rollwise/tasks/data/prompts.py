@@ -5,15 +5,19 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rollwise.episodes import Prompt
 from rollwise.errors import InputError
 from rollwise.tasks.data.order import Order
 from rollwise.tasks.data.source import PromptSource
 from rollwise.tasks.data.survey import Indexes
+
+NO_DATA = "data.train is not set. Give a file, a hub name, or a built-in task such as builtin:largest."
 
 
 @dataclass(frozen=True)
@@ -51,16 +55,18 @@ class PromptSet:
 
     def at(self, serial: int, seed: int) -> Prompt:
         """The prompt at this place in a run's endless order."""
+        if not self._parts:
+            raise InputError(NO_DATA)
         number, position = self._order.at(serial, seed)
         return self[self._starts[number] + position]
 
     def size_bounds(self) -> Indexes:
         """For each prompt, at least the UTF-8 bytes of its text plus 64 for each message."""
-        return np.concatenate([part.source.survey.size_bounds[part.rows] for part in self._parts])
+        return _joined([part.source.survey.size_bounds[part.rows] for part in self._parts])
 
     def unanswered(self) -> Indexes:
         """The indexes of the prompts whose answer is None."""
-        return np.flatnonzero(np.concatenate([part.source.survey.unanswered[part.rows] for part in self._parts]))
+        return np.flatnonzero(_joined([part.source.survey.unanswered[part.rows] for part in self._parts]))
 
     def where(self, index: int) -> str:
         """The prompt's place in its source, as in "train.jsonl, line 900"."""
@@ -71,7 +77,7 @@ class PromptSet:
         """The other prompts. Raises InputError if a source would have none, as its share could not be met."""
         kept = np.ones(len(self), np.bool_)
         kept[np.fromiter(indexes, np.int64)] = False
-        masks = np.split(kept, self._starts[1:-1])
+        masks = [kept[start:end] for start, end in pairwise(self._starts)]
         parts = [Part(part.source, part.rows[mask]) for part, mask in zip(self._parts, masks, strict=True)]
         for part in parts:
             if not len(part.rows):
@@ -95,3 +101,7 @@ class PromptSet:
         number = bisect_right(self._starts, index) - 1
         part = self._parts[number]
         return part.source, int(part.rows[index - self._starts[number]])
+
+
+def _joined(arrays: list[NDArray[Any]]) -> Indexes:
+    return np.concatenate([np.empty(0, np.int64), *arrays])

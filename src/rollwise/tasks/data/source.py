@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollwise.config.schema import DataSettings
-from rollwise.episodes import Prompt
+from rollwise.episodes import Message, Prompt
 from rollwise.errors import InputError
 from rollwise.tasks.data.columns import ANSWER_NAMES, PROMPT_NAMES, columns_of, listing, named, usual
-from rollwise.tasks.data.content import Wording, read_answer, read_content
+from rollwise.tasks.data.content import Wording, has_system_message, read_answer, read_content
 from rollwise.tasks.data.rows import Column, Rows, pick
 from rollwise.tasks.data.survey import survey
 
@@ -23,6 +23,8 @@ class PromptSource:
         self._answer = given or usual(rows, others, ANSWER_NAMES, "answer")
         notices.extend(self._choices())
         self.survey = survey(rows, self._prompt, self._answer, self._wording, notices)
+        if settings.system_prompt and has_system_message(self._content(rows.row(0))):
+            notices.append(f"{rows.label}: prompts that have a system message keep it, in place of data.system_prompt.")
 
     @property
     def has_answers(self) -> bool:
@@ -36,14 +38,16 @@ class PromptSource:
 
     def prompt(self, index: int, columns: list[str]) -> Prompt:
         row = self.rows.row(index)
-        content = read_content(pick(row, self._prompt)) if self._prompt else ""
         return Prompt(
-            content=self._wording.apply(content, row),
+            content=self._wording.apply(self._content(row), row),
             columns={name: row.get(name) for name in columns},
             answer=read_answer(pick(row, self._answer)) if self._answer else None,
             source=self.name,
             row=index,
         )
+
+    def _content(self, row: Mapping[str, Any]) -> str | list[Message]:
+        return read_content(pick(row, self._prompt)) if self._prompt else ""
 
     def _prompt_column(self, columns: Mapping[str, Column], setting: str | None) -> Column | None:
         """None where the template makes the whole prompt from other columns."""
@@ -54,6 +58,8 @@ class PromptSource:
                     f"data.prompt_template has neither {{prompt}} nor a column of {rows.label}, "
                     f"so every prompt would be the same. {listing(rows)}"
                 )
+            if setting and named(columns, setting) not in self._wording.columns:
+                raise InputError("data.prompt_column is set, but data.prompt_template has no {prompt}. Add it.")
             return None
         column = (named(columns, setting) if setting else None) or usual(rows, columns, PROMPT_NAMES, "prompt")
         if column is None:

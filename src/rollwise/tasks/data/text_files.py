@@ -40,14 +40,18 @@ def read_lines(path: Path, label: str, notices: list[str], *, row_per_line: bool
                 if not unicodedata.is_normalized("NFC", line):
                     line = _BETWEEN_ESCAPES.sub(lambda part: part[1] or unicodedata.normalize("NFC", part[0]), line)
                     tell(number, "accents were joined to their letters (Unicode NFC)")
+                if "\u00a0" in line:
+                    tell(number, "there are no-break spaces, as in text copied from a web page; they are kept")
             following = file.readline(limit)
-            is_fence = line.startswith("```") and (number == 1 or (fenced and not following.strip() and _ends(file)))
-            fenced = fenced or is_fence
-            yield "\n" if is_fence else line
+            if line.startswith("```") and (
+                number == 1 or (fenced and not following.strip() and _only_blank_follows(file))
+            ):
+                fenced, line = True, "\n"
+            yield line
             line = following
 
 
-def _ends(file: TextIO) -> bool:
+def _only_blank_follows(file: TextIO) -> bool:
     position = file.tell()
     rest = file.read(1000)
     file.seek(position)
