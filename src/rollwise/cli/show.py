@@ -1,0 +1,93 @@
+"""`rollwise show`."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from rollwise.cli.doctor import RunFolder
+from rollwise.cli.findings import AsJson, print_json, terminal
+from rollwise.cli.text import plain
+from rollwise.diagnosis.rollouts import prompt_text, shortened
+from rollwise.episodes import Fate
+from rollwise.errors import InputError
+from rollwise.records.format import EpisodeRecord, GroupRecord
+from rollwise.records.reading import Run, open_run
+
+_SHORT_TEXT = 400
+
+
+def show(
+    run: RunFolder,
+    step: Annotated[int | None, typer.Option(help="Only this step. Otherwise the latest steps come first.")] = None,
+    fate: Annotated[
+        Fate | None, typer.Option(help="Only groups that went this way, or have an answer that did.")
+    ] = None,
+    search: Annotated[str, typer.Option(help="Only groups with this text in a prompt, answer or error.")] = "",
+    groups: Annotated[int, typer.Option("--groups", "-n", min=1, help="How many groups to print.")] = 4,
+    full: Annotated[bool, typer.Option("--full", help="Print long texts whole.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print groups of answers with their scores, rewards and advantages."""
+    matching = (group for group in _latest_first(open_run(run), step) if _matches(group, fate, search))
+    chosen = list(islice(matching, groups))
+    if as_json:
+        print_json({"groups": chosen})
+        return
+    console = terminal()
+    if not chosen:
+        console.print("No group matches." if fate or search else "No groups have been recorded yet.")
+    for group in chosen:
+        _print_group(console, group, full)
+
+
+def _latest_first(run: Run, step: int | None) -> Iterator[GroupRecord]:
+    steps = run.rollout_steps()
+    if step is not None and step not in steps:
+        known = f"steps {steps[0]} to {steps[-1]}" if steps else "none yet"
+        raise InputError(f"{run.paths.root} has no groups for --step {step}. It has {known}.")
+    for each in reversed(steps) if step is None else [step]:
+        yield from run.groups(each)
+
+
+def _matches(group: GroupRecord, fate: Fate | None, search: str) -> bool:
+    episodes = group["episodes"]
+    if fate and fate not in (group["fate"], *(episode["fate"] for episode in episodes)):
+        return False
+    texts = [prompt_text(group), group.get("answer", ""), *(e["text"] + "\n" + e.get("error", "") for e in episodes)]
+    return any(search.casefold() in text.casefold() for text in texts)
+
+
+def _print_group(console: Console, group: GroupRecord, full: bool) -> None:
+    def quote(text: str) -> None:
+        # The bar keeps a model's text from passing for a line of ours.
+        for line in plain(text if full else shortened(text, _SHORT_TEXT)).split("\n"):
+            console.print(Text.assemble(("  | ", "dim"), line))
+
+    console.print(plain(f"step {group['step']}, {group['source']} row {group['row']}: {group['fate']}"), style="bold")
+    quote(prompt_text(group))
+    if "answer" in group:
+        console.print("  reference answer", style="dim")
+        quote(group["answer"])
+    for episode in group["episodes"]:
+        advantage = episode.get("advantage", 0)
+        console.print(
+            "  " + plain(_figures(episode)), style="green" if advantage > 0 else "red" if advantage else "dim"
+        )
+        quote(episode["text"])
+        if "error" in episode:
+            console.print("  scoring failed", style="red")
+            quote(episode["error"])
+    console.print()
+
+
+def _figures(episode: EpisodeRecord) -> str:
+    numbers = [f"{name} {episode.get(name):.3g}" for name in ("score", "reward") if name in episode]
+    if "advantage" in episode:
+        numbers.append(f"advantage {episode['advantage']:+.2f}")
+    if len(parts := episode.get("parts", {})) > 1:
+        numbers.append("(" + ", ".join(f"{name} {value:.3g}" for name, value in parts.items()) + ")")
+    return "  ".join([*numbers, f"{episode['length']} tokens", episode["stop"], episode["fate"]])

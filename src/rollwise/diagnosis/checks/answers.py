@@ -1,0 +1,128 @@
+"""Faults that show in the answers and their groups."""
+
+import math
+
+from rollwise.diagnosis import remedies, thresholds
+from rollwise.diagnosis.case import Case
+from rollwise.diagnosis.findings import Finding
+from rollwise.diagnosis.series import Series, Spell
+from rollwise.diagnosis.thresholds import Limits
+
+
+def truncation(case: Case) -> Finding | None:
+    cut_off, config = case.history.series("truncated/share"), case.config
+    limit, start = config.sampling.max_new_tokens, cut_off.start.share
+    if (rise := _rise(cut_off)) and rise.ended is None:
+        if cut_off.steps[-1] - rise.began < thresholds.LASTING_STEPS - 1:
+            return None  # too soon to tell it from the symptom of a collapse
+        unpunished = config.sampling.truncated == "drop" or (
+            config.sampling.truncated == "auto" and not config.reward.overlong
+        )
+        cause = "Cut-off answers are left out, so nothing discourages rambling."
+        return Finding(
+            "truncation",
+            rise.began,
+            f"The share of answers cut off at {limit} tokens rose from {start:.0%} to {rise.level:.0%}.",
+            cause if unpunished else "Answers are growing longer, and what they lose by it is too little to stop that.",
+            remedies.discourage_rambling(config),
+        )
+    spell = cut_off.share_above(thresholds.CUT_OFF)
+    if not spell or spell.ended is not None:
+        return None
+    return Finding(
+        "truncation",
+        spell.began,
+        f"{spell.level:.0%} of answers are cut off at {limit} tokens.",
+        "The limit is too low for this model and task, so answers end before they can be judged.",
+        remedies.longer_answers(config, limit * (4 if spell.level > thresholds.MOSTLY_CUT_OFF else 2)),
+    )
+
+
+def _rise(cut_off: Series) -> Spell | None:
+    start = cut_off.start
+    if len(cut_off) < 2 or start.share > thresholds.MOSTLY_CUT_OFF:
+        return None
+    # The start is a small sample too, so the bar is the most that it is likely to have been.
+    ceiling = start.share + 2 * math.sqrt(start.share * (1 - start.share) / start.groups.sum())
+    fault = max(2 * start.share, start.share + thresholds.RISING_CUT_OFF, 2 * thresholds.CUT_OFF.fine)
+    return cut_off.share_above(Limits(min(max(ceiling, thresholds.CUT_OFF.fine / 2), 1.0), min(fault, 0.75)))
+
+
+def empty_collapse(case: Case) -> Finding | None:
+    empty = case.history.series("empty/share")
+    spell = empty.share_above(thresholds.EMPTY)
+    if not spell or spell.ended is not None:
+        return None
+    start = empty.start.share
+    if spell.level >= 2 * start:
+        evidence = f"The share of blank answers rose from {start:.0%} to {spell.level:.0%}."
+        cause = "Saying nothing earns as much as trying, or more. Check what the rewards give a blank answer."
+    elif spell.level > thresholds.EMPTY_AT_START:
+        evidence = f"{spell.level:.0%} of answers are blank."
+        cause = "The model ends its answer at once. Check the chat template, the stop strings and the rewards."
+    else:
+        return None
+    return Finding("empty_collapse", spell.began, evidence, cause, remedies.no_gain_from_silence(case.config))
+
+
+def saturated(case: Case) -> Finding | None:
+    """Only if it was so from the start: a task that the run has mastered is a success."""
+    score = case.score
+    if not score or not case.mastered:
+        return None
+    right, wrong, flat = case.right.start.share, case.wrong.start.share, case.flat.start
+    high = score.within_unit and score.start.mean - score.start.stderr >= thresholds.SATURATED_SCORE
+    mostly_right = flat.share_above(thresholds.FLAT) and right >= thresholds.SATURATED_RIGHT * (right + wrong) > 0
+    if not (mostly_right or (high and flat.share > thresholds.FLAT.fine)):
+        return None
+    return Finding(
+        "saturated",
+        int(score.steps[0]),
+        f"The score starts at {score.start.mean:.2f}, and in {right:.0%} of groups every answer is right.",
+        "The model has mastered this task already, so it has little to learn. Harder prompts are the real fix.",
+        remedies.more_mistakes(case.config),
+    )
+
+
+def too_hard(case: Case) -> Finding | None:
+    spell = _flat_now(case)
+    if not spell or not _hardly_ever_right(case) or not case.score:
+        return None
+    if case.fall or case.score.start.mean >= thresholds.TOO_HARD_SCORE:
+        return None  # the model could do it once
+    return Finding(
+        "too_hard",
+        spell.began,
+        f"The score is {case.score.end.mean:.2f}, and in {case.wrong.end.share:.0%} of groups every answer is wrong.",
+        "A group teaches only if some answer in it is better. Check that the reward accepts a right answer as the "
+        "model writes it; if it does, use easier prompts or a stronger model.",
+        remedies.more_tries(case.config),
+    )
+
+
+def flat_groups(case: Case) -> Finding | None:
+    spell = _flat_now(case)
+    if not spell or case.mastered or _hardly_ever_right(case):
+        return None
+    if not case.flat.start.share_above(thresholds.FLAT) and not case.stuck_since(spell.began):
+        return None  # groups turn flat on the way to mastery
+    return Finding(
+        "flat_groups",
+        spell.began,
+        f"In {spell.level:.0%} of groups every answer has the same score "
+        f"({case.right.end.share:.0%} are all right, and {case.wrong.end.share:.0%} all wrong).",
+        "Such groups give no gradient. The answers to a prompt vary too little, prompts are either trivial or out of "
+        "reach, or the reward does not tell answers apart.",
+        remedies.more_variety(case.config),
+    )
+
+
+def _flat_now(case: Case) -> Spell | None:
+    spell = case.flat.share_above(thresholds.FLAT)
+    return spell if spell and spell.ended is None else None
+
+
+def _hardly_ever_right(case: Case) -> bool:
+    right, wrong = case.right.end.share, case.wrong.end.share
+    low = case.score is not None and case.score.end.mean < thresholds.TOO_HARD_SCORE
+    return low and right < thresholds.TOO_HARD_RIGHT * (right + wrong)
