@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from rollwise.cli.text import plain
 from rollwise.config.loading import Loaded, load
 from rollwise.config.yaml_text import write_yaml
 
@@ -62,5 +63,4 @@ def _names_config(argument: str) -> bool:
 
 
 def _tell(message: str) -> None:
-    """Messages quote files, whose control characters must not reach the terminal."""
-    print("".join(char if char.isprintable() else ascii(char)[1:-1] for char in message), file=sys.stderr)
+    print(plain(message), file=sys.stderr)  # messages quote the user's files

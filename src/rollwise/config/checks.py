@@ -143,7 +143,5 @@ def _other_notices(config: Config, own: set[str]) -> Iterator[str]:
         )
     if config.eval.temperature == 0 and config.eval.samples > 1:
         yield "eval.temperature is 0, so all eval.samples answers to a prompt will be the same. One is enough."
-    if any(source.weight is not None for source in config.data.eval or ()):
-        yield "A weight in data.eval has no effect: every held-out prompt counts once."
     if any("\\n" in stop for stop in config.sampling.stop):
         yield """sampling.stop holds a backslash and an n. For a new line, write 'sampling.stop=["\\n"]'."""

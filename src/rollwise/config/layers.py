@@ -1,7 +1,7 @@
 """A layer is what one source sets: checked values by dotted key. Later layers win."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, get_origin
+from typing import Any, get_args, get_origin
 
 from rollwise.config.keys import FIELDS, alternatives, may_be_none, section_of, unknown_key
 from rollwise.config.values import is_null, setting_value, shown, truth
@@ -34,7 +34,7 @@ def layer_of_override(override: str) -> Layer:
     kind = alternatives(FIELDS[key].annotation)[0] if key in FIELDS else Any
     if kind is str:
         return layer_of({key: None if text == "null" else text})
-    if get_origin(kind) is list and alternatives(kind.__args__[0]) == [str]:
+    if get_origin(kind) is list and alternatives(get_args(kind)[0]) == [str]:
         is_yaml = text.startswith("[")
     else:
         is_yaml = text.lstrip().startswith(("[", "{", '"', "'"))

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rollwise.config.checks import cross_check
+from rollwise.config.importers.conversion import Conversion
+from rollwise.config.importers.detection import import_file
 from rollwise.config.keys import FIELDS
 from rollwise.config.layers import Layer, layer_of, layer_of_override, nested, stack
 from rollwise.config.presets import preset_layer
@@ -34,7 +36,10 @@ def load(
 ) -> Loaded:
     """Resolves settings in the order defaults, preset, `source`, `overrides`; the last wins."""
     chosen, notices = _override_layer(overrides)
-    base = _source_layer(source)
+    base, imported = _source_layer(source, chosen)
+    import_notices, blockers = imported.finish(waive) if imported else ([], [])
+    if waive and not imported:
+        notices.append("--waive has no effect: it is for NeMo-RL and torchforge files.")
     given = stack(base, chosen)
     preset = preset_layer(given.get("algorithm.preset"), _value(given, "batch.groups"))
     settings = stack(preset, base, chosen)
@@ -42,7 +47,7 @@ def load(
         settings.setdefault("reward.overlong.buffer_tokens", max(1, _value(given, "sampling.max_new_tokens") // 5))
     config = Config.model_validate(nested(settings))
     notices += _preset_notices(config, preset, base, chosen)
-    return Loaded(config, notices + cross_check(config), [])
+    return Loaded(config, import_notices + notices + cross_check(config), blockers)
 
 
 def _value(layer: Layer, key: str) -> Any:
@@ -64,13 +69,14 @@ def _override_layer(overrides: Sequence[str] | Mapping[str, Any]) -> tuple[Layer
     return stacked, notices
 
 
-def _source_layer(source: str | Path | Mapping[str, Any] | None) -> Layer:
+def _source_layer(source: str | Path | Mapping[str, Any] | None, chosen: Layer) -> tuple[Layer, Conversion | None]:
     if source is None or isinstance(source, Mapping):
-        return _own_layer(source or {})
+        return _own_layer(source or {}), None
     path = _find(source)
     tree = read_yaml(path)
     try:
-        return _own_layer(tree)
+        imported = import_file(path, tree, chosen)
+        return imported.settings if imported else _own_layer(tree), imported
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -71,7 +71,7 @@ def _convert(value: Any, annotation: Any, key: str) -> Any:
         if truth(value) is None:
             raise InputError(f"{key} must be true or false, but is {shown(value)}.")
         return truth(value)
-    return _text(value, key) if kind is str else _number(value, kind is int, key)
+    return _text(value, key) if kind is str else number_value(value, kind is int, key)
 
 
 def _list(value: Any, item_types: tuple[Any, ...], key: str) -> list[Any]:
@@ -107,7 +107,7 @@ def _text(value: Any, key: str) -> str:
     return str(value)
 
 
-def _number(value: Any, whole: bool, key: str) -> int | float:
+def number_value(value: Any, whole: bool, key: str) -> int | float:
     fault = f"{key} must be a {'whole ' * whole}number, but is {shown(value)}."
     if isinstance(value, bool) or not isinstance(value, str | Real):
         raise InputError(fault)

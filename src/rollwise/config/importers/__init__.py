@@ -1,0 +1,1 @@
+"""Reads other trainers' settings files."""

@@ -1,0 +1,112 @@
+"""torchforge's GRPO files. Much of its recipe is in its Python, or is a default of torchtitan, its trainer."""
+
+import math
+
+from rollwise.config.importers.conversion import Conversion
+
+_IN_ITS_PYTHON = {
+    "algorithm.kl_coef": 0.1,
+    "algorithm.aggregation": "sequence",
+    "batch.filter": "none",
+    "sampling.truncated": "keep",
+}
+_COPIES_OF_MODEL = (
+    *("dataset.model", "policy.engine_args.model"),
+    *("trainer.checkpoint.initial_load_path", "ref_model.checkpoint.initial_load_path"),
+)
+_INFRASTRUCTURE = (
+    *("*_threads", "metric_logging", "provisioner", "services", "actors", "ref_model", "dataset.streaming"),
+    *("policy.engine_args", "policy.use_*", "policy.prefetch_*", "trainer.use_dcp", "trainer.comm", "trainer.compile"),
+    *("trainer.model", "trainer.parallelism", "trainer.checkpoint", "trainer.activation_checkpoint"),
+    *("trainer.training.seq_len", "trainer.training.gc_freq", "trainer.training.local_batch_size"),
+    "trainer.optimizer.implementation",
+)
+
+
+def convert(forge: Conversion) -> None:
+    for setting, value in _IN_ITS_PYTHON.items():
+        forge.set(setting, value)
+    forge.note(
+        "Taken from torchforge's Python, not from the file: a KL coefficient of 0.1, a loss averaged per sequence, no "
+        "group filter, and cut-off answers trained on as if finished."
+    )
+    forge.note(
+        "The loss differs: stale samples are weighted by the sampler's log-probs, where torchforge treats them as "
+        "fresh. Batches hold whole groups, advantages use an epsilon of 1e-6 for its 1e-4, and the KL is clamped."
+    )
+    _model(forge)
+    _sampling(forge)
+    _optimizer(forge)
+    _task(forge)
+    forge.copy("trainer.training.steps", "run.steps")
+    forge.copy("trainer.training.seed", "run.seed")
+    forge.copy("trainer.checkpoint.interval", "run.checkpoint_every")
+    if any(key.startswith("metric_logging.wandb") for key in forge.file.written):
+        forge.set("run.trackers", ["wandb"])
+    forge.skip("infrastructure", *_INFRASTRUCTURE)
+
+
+def _model(forge: Conversion) -> None:
+    forge.copy("model", "model.name")
+    forge.copy("trainer.training.dtype", "model.dtype")
+    if "model.name" in forge.chosen:
+        forge.skip("read", *_COPIES_OF_MODEL)
+        return
+    name = forge.ours("model.name")
+    for key in _COPIES_OF_MODEL:
+        reason = "it differs from `model`, and rollwise starts every part from one model"
+        forge.lack(key, reason, "model.name", harmless=(name, f"hf://{name}"))
+
+
+def _sampling(forge: Conversion) -> None:
+    key = "policy.sampling_params"
+    group_size = forge.count(f"{key}.n", forge.count("group_size", 8))
+    forge.set("sampling.group_size", group_size)
+    forge.set("sampling.max_new_tokens", forge.count(f"{key}.max_tokens", forge.count("max_res_tokens", 1024)))
+    forge.copy("max_req_tokens", "data.max_prompt_tokens")
+    for name in ("temperature", "top_p", "stop"):
+        forge.copy(f"{key}.{name}", f"sampling.{name}")
+    forge.set("sampling.top_k", max(0, forge.count(f"{key}.top_k", 0, least=-1)))
+    answers = forge.count("replay_buffer.batch_size", forge.count("local_batch_size", group_size))
+    answers *= forge.count("replay_buffer.dp_size", 1)
+    forge.set("batch.groups", math.ceil(answers / group_size))
+    if answers % group_size:
+        forge.note(f"A step of {answers} answers is rounded up to whole groups of {group_size}.")
+    staleness = forge.count("off_by_n", 0, least=0)
+    forge.set("run.max_staleness", forge.count("replay_buffer.max_policy_age", staleness, least=0))
+
+
+def _optimizer(forge: Conversion) -> None:
+    key, schedule = "trainer.optimizer", "trainer.lr_scheduler"
+    forge.lack(f"{key}.name", "rollwise trains with AdamW", harmless=("AdamW",))
+    forge.lack(f"{key}.eps", "AdamW's epsilon is always 1e-8 here", harmless=(1e-8,))
+    forge.copy(f"{key}.lr", "optimizer.lr", 8e-4)
+    forge.copy(f"{key}.weight_decay", "optimizer.weight_decay", 0.1)
+    forge.set("optimizer.betas", [forge.number(f"{key}.beta1", 0.9), forge.number(f"{key}.beta2", 0.95)])
+    forge.copy(f"{schedule}.warmup_steps", "optimizer.warmup_steps", 200)
+    if forge.get(f"{schedule}.decay_type") == "sqrt":
+        forge.block(f"{schedule}.decay_type", "rollwise has no square-root decay", "optimizer.schedule")
+    else:
+        forge.copy(f"{schedule}.decay_type", "optimizer.schedule", "linear")
+    forge.lack(f"{schedule}.decay_ratio", "the rate decays from the end of the warm-up", "optimizer.schedule")
+    forge.lack(f"{schedule}.min_lr_factor", "the rate decays to zero", "optimizer.schedule", harmless=(0,))
+    forge.copy("trainer.training.max_norm", "optimizer.max_grad_norm")
+    forge.note(
+        "Where the file is silent, the optimizer has torchtitan's defaults: betas 0.9 and 0.95, weight decay 0.1 and "
+        "linear decay. trainer.training.max_norm clips gradients here, though torchforge's trainer never applies it."
+    )
+
+
+def _task(forge: Conversion) -> None:
+    if "data.train" in forge.chosen:
+        forge.skip("read", "dataset.path", "dataset.revision", "dataset.data_split")
+    else:
+        # torchforge passes `revision` to `datasets` as the name of the subset.
+        subset, split = forge.get("dataset.revision", "main"), forge.get("dataset.data_split", "train")
+        forge.set("data.train", f"{forge.get('dataset.path', 'openai/gsm8k')}:{subset}:{split}")
+    forge.block(
+        "rewards",
+        "torchforge's Python averages an <answer>-tag reward with partial credit and a <think>-tag reward, and asks "
+        "for the tags in a system prompt; rollwise's nearest are math and think_format, with data.system_prompt",
+        "reward.functions",
+    )

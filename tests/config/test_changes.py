@@ -1,0 +1,53 @@
+import re
+
+import pytest
+
+from rollwise.config.changes import changed, default_run_dir
+from rollwise.config.loading import load
+
+
+def config(*overrides):
+    return load({"model.name": "org/Tiny-1B", "data.train": "a.csv"}, overrides).config
+
+
+@pytest.mark.parametrize(
+    ("override", "breaks"),
+    [
+        ("model.name=other", True),
+        ("model.revision=v2", True),
+        ("model.overrides={a: 1}", True),
+        ("model.lora=true", True),
+        ("run.seed=1", True),
+        ("model.device=cpu", False),
+        ("data.train=b.csv", False),
+        ("reward.overlong=true", False),
+        ("run.steps=200", False),
+    ],
+)
+def test_one_override_is_one_change_either_way(override, breaks):
+    [forth], [back] = changed(config(), config(override)), changed(config(override), config())
+    assert (forth.key, forth.breaks_resume) == (back.key, back.breaks_resume) == (override.partition("=")[0], breaks)
+    assert (forth.old, forth.new) == (back.new, back.old)
+
+
+def test_changes_read_well_and_leave_out_the_folder():
+    [change] = changed(config("model.lora.rank=4"), config("model.lora.rank=8", "run.dir=x"))
+    assert (str(change), change.breaks_resume) == ("model.lora.rank: 4 -> 8", True)
+
+
+def test_the_folder_follows_the_learning_only():
+    folder = default_run_dir(config())
+    assert re.fullmatch(r"runs/Tiny-1B-[0-9a-f]{8}", folder.as_posix())
+    assert default_run_dir(config("run.steps=9", "run.dir=x", "eval.samples=2", "run.trackers=wandb")) == folder
+    others = ["optimizer.lr=1e-3", "run.seed=1", "data.train=b.csv", "model.lora=true", "reward.overlong=true"]
+    assert len({folder, *(default_run_dir(config(override)) for override in others)}) == 6
+
+
+def test_saved_settings_lead_to_the_same_folder():
+    first = config("model.lora=true", "algorithm.preset=dapo")
+    assert default_run_dir(load(first.model_dump(mode="json")).config) == default_run_dir(first)
+
+
+@pytest.mark.parametrize(("name", "short"), [("/models/my model/", "my-model"), ("..", "model")])
+def test_the_folder_stays_under_runs(name, short):
+    assert default_run_dir(config(f"model.name={name}")).as_posix()[:-9] == f"runs/{short}"
