@@ -7,7 +7,6 @@ from functools import reduce
 
 from rollwise.config.schema import BatchSettings, Config, OptimizerSettings, RewardFunction
 from rollwise.diagnosis import thresholds
-from rollwise.tasks.rewards.built_in import BUILT_INS
 
 _LORA_LR_FACTOR = 10  # adapters need about this much more than whole models
 
@@ -97,8 +96,7 @@ def stop_sooner(config: Config, best_step: int) -> str:
 
 
 def _is_shaping(function: RewardFunction) -> bool:
-    built_in = BUILT_INS.get(function.name)
-    return bool(built_in and built_in.is_format) if function.shaping is None else function.shaping
+    return function.name == "format" if function.shaping is None else function.shaping
 
 
 def _fifth_of_limit(config: Config) -> int:

@@ -138,7 +138,7 @@ def entropy_collapse(case: Case) -> Finding | None:
     return Finding(
         "entropy_collapse",
         spell.began,
-        f"Entropy fell from {start:.2g} to {spell.level:.2g} nats, and the score is stuck at {case.score.end.mean:.2f}.",
+        f"Entropy fell from {start:.2g} to {spell.level:.2g}, and the score is stuck at {case.score.end.mean:.2f}.",
         "The model settled on its answers before it had mastered the task, and no longer tries others.",
         remedies.stay_near_start(case.config),
     )

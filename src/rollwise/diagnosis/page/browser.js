@@ -1,0 +1,71 @@
+const PAGE_SIZE = 20;
+
+function passage(className, heading, text, error) {
+  const body = text.trim() ? element("pre", "", text) : element("div", "note", "(blank)");
+  return element("div", `passage ${className}`, element("div", "note", heading), body, error && element("pre", "error", error));
+}
+
+function episodeView({ figures, parts, length, stop, fate, text, error }) {
+  const numbers = [...Object.entries(figures), ...Object.entries(parts)].map(([name, value]) => `${name} ${value}`);
+  const heading = [...numbers, `${length} tokens`, words(stop), words(fate)].join(" · ");
+  return passage(figures.advantage > 0 ? "up" : figures.advantage < 0 ? "down" : "", heading, text, error);
+}
+
+function groupView(group, open) {
+  const scores = group.episodes.map((episode) => episode.figures.score).filter((score) => score !== undefined);
+  const mean = scores.length && `mean ${(scores.reduce((sum, score) => sum + score) / scores.length).toFixed(2)}`;
+  const summary = element(
+    "summary",
+    "",
+    comparing && runName(group.run),
+    element("strong", "", `step ${group.step}`),
+    badge(group.fate),
+    mean && element("span", "note", mean),
+    element("span", "opening", group.prompt.slice(group.prompt.lastIndexOf("\nuser: ") + 1).slice(0, 200)),
+  );
+  const prompt = passage("", `prompt (${group.place})`, group.prompt);
+  const answer = group.answer && passage("", "reference answer", group.answer);
+  const view = element("details", "card", summary, prompt, answer, ...group.episodes.map(episodeView));
+  view.open = open;
+  return view;
+}
+
+function startBrowser() {
+  const groups = report.runs.flatMap((run, index) => run.groups.map((group) => ({ ...group, run, index })));
+  groups.sort((a, b) => b.step - a.step);
+  for (const group of groups) {
+    const texts = [group.prompt, group.answer, ...group.episodes.flatMap(({ text, error }) => [text, error])];
+    group.searched = texts.join("\n").toLowerCase();
+    group.fates = [group.fate, ...group.episodes.map((episode) => episode.fate)];
+  }
+  const [search, run, step, fate] = ["search", "run", "step", "fate"].map(byId);
+  run.append(...report.runs.map(({ name }, index) => new Option(name, index)));
+  run.hidden = !comparing;
+  step.append(...[...new Set(groups.map((group) => group.step))].map((each) => new Option(`step ${each}`, each)));
+  fate.append(...Object.keys(FATE_COLOURS).map((each) => new Option(words(each), each)));
+  const sampled = report.runs.some((each) => each.sampled);
+  const more = sampled ? " This page holds a sample; rollwise show --search reads them all." : "";
+
+  let waiting = [];
+  function showMore() {
+    const first = !byId("groups").children.length;
+    byId("groups").append(...waiting.splice(0, PAGE_SIZE).map((group, index) => groupView(group, first && !index)));
+    byId("more").hidden = !waiting.length;
+  }
+  function filter() {
+    const text = search.value.toLowerCase();
+    waiting = groups.filter(
+      (group) =>
+        group.searched.includes(text) &&
+        (!run.value || group.index === Number(run.value)) &&
+        (!step.value || group.step === Number(step.value)) &&
+        (!fate.value || group.fates.includes(fate.value)),
+    );
+    byId("count").textContent = `${waiting.length} of ${groups.length} groups.${more}`;
+    byId("groups").replaceChildren();
+    showMore();
+  }
+  for (const control of [search, run, step, fate]) control.addEventListener("input", filter);
+  byId("more").addEventListener("click", showMore);
+  filter();
+}

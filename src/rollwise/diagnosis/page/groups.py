@@ -1,0 +1,102 @@
+"""The groups that the report shows: a sample from across the run, as many as fit."""
+
+import json
+import math
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from rollwise.diagnosis.lengths import is_cut_off
+from rollwise.diagnosis.rollouts import prompt_text, shortened
+from rollwise.records.format import EpisodeRecord, GroupRecord
+from rollwise.records.reading import Run
+
+_MAX_STEPS = 60
+_MAX_BYTES_READ = 30_000_000
+_MAX_TEXT = 3000
+_BINS = 32
+
+
+def sample_groups(run: Run, max_bytes: int) -> dict[str, Any]:
+    recorded = run.rollout_steps()
+    by_step = [groups for step in _spread(run, recorded) if (groups := run.groups(step))]
+    shown: list[dict[str, Any]] = []
+    # One group of each step in turn, so that what fits still spans the run.
+    for group in filter(None, (group for layer in zip_longest(*reversed(by_step)) for group in layer)):
+        entry = _entry(group)
+        text = json.dumps(entry)
+        max_bytes -= len(text) + 5 * text.count("<")  # each is written as \u003c
+        if max_bytes < 0:
+            break
+        shown.append(entry)
+    return {
+        "groups": shown,
+        "sampled": len(by_step) < len(recorded) or len(shown) < sum(map(len, by_step)),
+        "lengths": _histograms(by_step, run.config.sampling.max_new_tokens),
+    }
+
+
+def _spread(run: Run, steps: list[int]) -> list[int]:
+    """Evenly spaced steps, the first and last among them, few enough to read quickly."""
+    if not steps:
+        return []
+    ends = (run.paths.rollouts_of(step) for step in (steps[0], steps[len(steps) // 2], steps[-1]))
+    size = max((path.stat().st_size for path in ends if path.exists()), default=0)
+    count = min(len(steps), _MAX_STEPS, max(2, _MAX_BYTES_READ // (size + 1)))
+    return [steps[index] for index in np.linspace(0, len(steps) - 1, count).round().astype(int)]
+
+
+def _entry(group: GroupRecord) -> dict[str, Any]:
+    return {
+        "step": group["step"],
+        "place": f"{group['source']} row {group['row']}",
+        "fate": group["fate"],
+        "prompt": shortened(prompt_text(group), _MAX_TEXT),
+        "answer": shortened(group.get("answer", ""), _MAX_TEXT),
+        "episodes": [_episode(episode) for episode in group["episodes"]],
+    }
+
+
+def _episode(episode: EpisodeRecord) -> dict[str, Any]:
+    numbers = {name: episode.get(name) for name in ("score", "reward", "advantage")}
+    parts = episode.get("parts", {})
+    return {
+        "text": shortened(episode["text"], _MAX_TEXT),
+        "error": shortened(episode.get("error", ""), _MAX_TEXT),
+        "figures": _finite(numbers),
+        "parts": _finite(parts) if len(parts) > 1 else {},
+        "length": episode["length"],
+        "stop": episode["stop"],
+        "fate": episode["fate"],
+    }
+
+
+def _finite(numbers: Mapping[str, object]) -> dict[str, float]:
+    return {
+        name: float(f"{value:.3g}")
+        for name, value in numbers.items()
+        if isinstance(value, int | float) and math.isfinite(value)
+    }
+
+
+def _histograms(by_step: list[list[GroupRecord]], limit: int) -> list[dict[str, Any]]:
+    """The lengths of answers in the first and the last quarter of the steps. Cut-off answers have their own bar."""
+    quarter = max(1, len(by_step) // 4)
+    histograms = []
+    for part in [by_step[:quarter], by_step[-quarter:]][: len(by_step)]:
+        episodes = [episode for groups in part for group in groups for episode in group["episodes"]]
+        finished = [episode["length"] for episode in episodes if not is_cut_off(episode)]
+        width = math.ceil(max([limit, *finished]) / _BINS)
+        counts = np.bincount(np.maximum(np.array(finished, dtype=int) - 1, 0) // width)
+        first, last = part[0][0]["step"], part[-1][0]["step"]
+        histograms.append(
+            {
+                "name": f"step {first}" if first == last else f"steps {first} to {last}",
+                "width": width,
+                "shares": (counts / len(episodes)).round(5).tolist(),
+                "cutOff": 1 - len(finished) / len(episodes),
+            }
+        )
+    return histograms

@@ -1,0 +1,123 @@
+"""The metrics as the report plots them: averaged down to a bounded number of points."""
+
+from typing import Any
+
+import numpy as np
+
+from rollwise.config.schema import Config
+from rollwise.diagnosis.case import Case
+from rollwise.diagnosis.curve import Curve
+from rollwise.diagnosis.rollouts import shortened
+from rollwise.diagnosis.series import Floats, History, Series
+from rollwise.diagnosis.statistics import Z_95
+from rollwise.episodes import Fate
+from rollwise.records.reading import Run
+
+_PLOTTED = (
+    "reward/trained",
+    "score/finished",
+    "entropy",
+    "length/mean",
+    "truncated/share",
+    "empty/share",
+    "failed/share",
+    "groups/generated",
+    "advantage/worst_positive",
+    "grad_norm",
+    "update_norm",
+    "clip/share",
+    "mismatch/kl",
+    "staleness/max",
+    "kl/reference",
+    "time/step",
+)
+_MAX_OWN_METRICS = 12  # those of the user's functions and sources
+_SMOOTHING = 2  # steps to each side
+_MAX_SETTING_CHARACTERS = 200
+
+
+def plot_data(case: Case, points: int) -> dict[str, Any]:
+    history = case.history
+    own = [name for name in history.names() if name.startswith(("function/", "source/"))][:_MAX_OWN_METRICS]
+    metrics = {name: history.series(name) for name in (*_PLOTTED, *own)}
+    fates = {fate.value: history.series(f"episodes/{fate}") for fate in Fate}
+    return {
+        "score": _score(case.score, points) if case.score else None,
+        "heldOut": _held_out(history, points),
+        "metrics": {name: _with_range(series, points) for name, series in metrics.items() if series.values.any()},
+        "fates": {
+            fate: _line(series, points) | {"share": series.share} for fate, series in fates.items() if len(series)
+        },
+        "seconds": _seconds(history),
+    }
+
+
+def setting_differences(runs: list[Run]) -> dict[str, list[str]]:
+    """Each setting that is not the same in all the runs, with its value in each."""
+    settings = [_by_key(run.config) for run in runs]
+    table = {key: [each[key] for each in settings] for key in settings[0] if key != "run.dir"}
+    return {
+        key: [shortened(value, _MAX_SETTING_CHARACTERS) for value in values]
+        for key, values in table.items()
+        if len(set(values)) > 1
+    }
+
+
+def _by_key(config: Config) -> dict[str, str]:
+    # Reports get passed around, and a reward function's arguments may hold a key.
+    sections = config.model_dump(mode="json", exclude={"reward": {"functions": {"__all__": {"args"}}}})
+    return {f"{section}.{key}": str(value) for section, values in sections.items() for key, value in values.items()}
+
+
+def _score(curve: Curve, points: int) -> dict[str, Any]:
+    """The steps' scores, and a smoothed mean with its 95% band."""
+    count, starts = len(curve), _bucket_starts(len(curve), points)
+    reach = min(_SMOOTHING, count // 10)
+    first, end = np.maximum(starts - reach, 0), np.minimum(np.append(starts[1:], count) + reach, count)
+    levels = [curve.level(slice(*bounds)) for bounds in zip(first, end, strict=True)]
+    mean, half = np.array([level.mean for level in levels]), Z_95 * np.array([level.stderr for level in levels])
+    bounds = (0, 1) if curve.within_unit else (-np.inf, np.inf)
+    band = {"low": _rounded(np.clip(mean - half, *bounds)), "high": _rounded(np.clip(mean + half, *bounds))}
+    return _line(curve.series, points) | band | {"mean": _rounded(mean)}
+
+
+def _held_out(history: History, points: int) -> dict[str, Any] | None:
+    score, low, high = (history.series(f"eval/{name}") for name in ("score", "low", "high"))
+    if not len(score):
+        return None
+    low, high = (bound if len(bound) == len(score) else score for bound in (low, high))
+    return _line(score, points) | {"low": _line(low, points)["y"], "high": _line(high, points)["y"]}
+
+
+def _with_range(series: Series, points: int) -> dict[str, Any]:
+    """Where steps are averaged, their range is kept, so that a spike still shows."""
+    if len(series) <= points:
+        return _line(series, points)
+    starts = _bucket_starts(len(series), points)
+    low, high = np.minimum.reduceat(series.values, starts), np.maximum.reduceat(series.values, starts)
+    return _line(series, points) | {"low": _rounded(low), "high": _rounded(high)}
+
+
+def _line(series: Series, points: int) -> dict[str, Any]:
+    starts = _bucket_starts(len(series), points)
+    sizes = np.diff(starts, append=len(series))
+    steps, values = (np.add.reduceat(column, starts) / sizes for column in (series.steps, series.values))
+    return {"x": steps.round().astype(int).tolist(), "y": _rounded(values)}
+
+
+def _bucket_starts(count: int, points: int) -> np.ndarray[Any, np.dtype[np.int64]]:
+    return np.linspace(0, count, min(count, points), endpoint=False).astype(np.int64)
+
+
+def _seconds(history: History) -> dict[str, float]:
+    total = {name: float(np.nansum(history.column(f"time/{name}"))) for name in ("sample", "learn", "eval", "step")}
+    return {
+        "sampling and scoring": total["sample"],
+        "learning": total["learn"],
+        "evaluating": total["eval"],
+        "other": max(0.0, total["step"] - total["sample"] - total["learn"]),
+    }
+
+
+def _rounded(values: Floats) -> list[float]:
+    return [float(f"{value:.4g}") for value in values.tolist()]

@@ -1,0 +1,89 @@
+"""One HTML file on one or more runs, which needs no network."""
+
+import importlib.util
+import json
+import os
+import uuid
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from rollwise.diagnosis.doctor import case_of, examine
+from rollwise.diagnosis.page.groups import sample_groups
+from rollwise.diagnosis.page.metrics import plot_data, setting_differences
+from rollwise.errors import InputError, RunError
+from rollwise.records.reading import Run, open_run
+
+# The page stays under 10 MB: plotly takes 5, and the runs share these.
+_GROUP_BYTES = 3_000_000
+_POINTS = 480
+_MAX_RUNS = 16
+
+_PAGE = Path(__file__).parent / "page"
+
+
+def write_report(run_dirs: Sequence[str | Path], out: Path | None = None) -> Path:
+    """Writes the report, by default as the first run's report.html. The runs may be live, or killed."""
+    if not 1 <= len(run_dirs) <= _MAX_RUNS:
+        raise InputError(f"A report takes from 1 to {_MAX_RUNS} run folders, and was given {len(run_dirs)}.")
+    runs = [open_run(folder) for folder in run_dirs]
+    path = runs[0].paths.report if out is None else Path(out)
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"The report cannot be written to {path}. Name a file that ends in .html.")
+    data = {
+        "runs": [_describe(run, name, len(runs)) for run, name in zip(runs, _names(runs), strict=True)],
+        "differences": setting_differences(runs),
+    }
+    # With no "<" in it, no text can end the script element that holds it.
+    embedded = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    before, after = _frame()
+    _write_whole(path, [before, embedded.encode(), after])
+    return path
+
+
+def _describe(run: Run, name: str, among: int) -> dict[str, Any]:
+    case = case_of(run)
+    return {
+        "name": name,
+        "model": run.config.model.name,
+        "limit": run.config.sampling.max_new_tokens,
+        "diagnosis": examine(run, case).to_json(),
+        **plot_data(case, _POINTS // among),
+        **sample_groups(run, _GROUP_BYTES // among),
+    }
+
+
+def _names(runs: list[Run]) -> list[str]:
+    """The shortest ends of their paths that tell the runs apart."""
+    paths = [run.paths.root.resolve() for run in runs]
+    shared = os.path.commonpath([path.parent for path in paths])
+    names = [path.name for path in paths]
+    return names if len(set(names)) == len(names) else [str(path.relative_to(shared)) for path in paths]
+
+
+@cache
+def _frame() -> tuple[bytes, bytes]:
+    """The page before and after its data."""
+    plotly = importlib.util.find_spec("plotly")  # found, not imported: only its script is needed
+    if not plotly or not plotly.origin:
+        raise RunError("The report needs plotly, which is not installed. Run: pip install plotly")
+    before, after = (_PAGE / "report.html").read_bytes().split(b"@DATA@")
+    scripts = b"\n".join((_PAGE / name).read_bytes() for name in ("elements.js", "plots.js", "browser.js", "report.js"))
+    library = (Path(plotly.origin).parent / "package_data" / "plotly.min.js").read_bytes()
+    before = before.replace(b"@STYLE@", (_PAGE / "report.css").read_bytes())
+    return before, after.replace(b"@SCRIPTS@", scripts).replace(b"@PLOTLY@", library)
+
+
+def _write_whole(path: Path, pieces: list[bytes]) -> None:
+    partial = path.with_name(f".report-{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.writelines(pieces)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise RunError(f"The report could not be written to {path}: {error.strerror}. Choose another --out.") from None
