@@ -33,6 +33,7 @@ class _Helper:
 
     def started(self) -> Child:
         if self.child is None or not self.child.alive:
+            self.close()
             self.child = Child(__name__)
             try:  # the first comparison is slow, so it is made before the clock runs
                 self.child.ask(pickle.dumps((r"\frac{\sqrt{8}}{x+1}", r"(2, 3^{2}\pi]", START_LIMIT_S)), START_LIMIT_S)

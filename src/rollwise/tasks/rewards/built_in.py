@@ -142,9 +142,9 @@ class JsonSchema(BuiltIn):
         import jsonschema
 
         try:
-            if isinstance(self.schema, str):
-                self.schema = json.loads(Path(self.schema).expanduser().read_bytes())
-            jsonschema.validators.validator_for(self.schema).check_schema(self.schema)  # type: ignore[arg-type]
+            given = self.schema
+            self._schema = json.loads(Path(given).expanduser().read_bytes()) if isinstance(given, str) else given
+            jsonschema.validators.validator_for(self._schema).check_schema(self._schema)
         except (OSError, ValueError, TypeError, jsonschema.SchemaError) as error:
             cause = getattr(error, "message", error)
             raise ValueError(f"schema is neither a JSON Schema nor a file that holds one: {cause}") from None
@@ -153,8 +153,8 @@ class JsonSchema(BuiltIn):
         import jsonschema
         import referencing
 
-        kind: Any = jsonschema.validators.validator_for(self.schema)
-        validator = kind(self.schema, registry=referencing.Registry())  # an empty registry fetches no $ref
+        kind: Any = jsonschema.validators.validator_for(self._schema)
+        validator = kind(self._schema, registry=referencing.Registry())  # an empty registry fetches no $ref
         return [float(self._fits(without_thinking(text), validator)) for text in request.texts]
 
     @staticmethod

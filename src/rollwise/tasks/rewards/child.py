@@ -5,6 +5,7 @@ It is not a multiprocessing worker: those either fork the trainer or run the use
 
 import contextlib
 import fcntl
+import importlib
 import json
 import os
 import signal
@@ -16,10 +17,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 START_LIMIT_S = 300.0  # start-up may import large libraries from a slow disk
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {here} import attach; "
-    "connection = attach(int(sys.argv[2]), int(sys.argv[3])); from {module} import serve; serve(connection)"
-)
+_BOOT = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__} import run; run(*sys.argv[2:])"
 
 
 class DiedError(Exception):
@@ -30,13 +28,14 @@ class Child:
     """Runs `serve(connection)` of the named module."""
 
     def __init__(self, module: str) -> None:
+        self._killed = False
         self._connection, theirs = Pipe()
         watched, self._lifeline = Pipe(duplex=False)
         with theirs, watched:
             ends = (theirs.fileno(), watched.fileno())
-            boot = _BOOT.format(here=__name__, module=module)
+            path = json.dumps(list(map(str, sys.path)))
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", boot, json.dumps(list(map(str, sys.path))), *map(str, ends)],
+                [sys.executable, "-P", "-u", "-c", _BOOT, path, module, *map(str, ends)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what users' code prints must stay out of the command's own output
                 env={"PYTHONHASHSEED": "0", **os.environ},  # so that sets have one order in every process
@@ -77,21 +76,22 @@ class Child:
         try:
             running = any(process.status() != psutil.STATUS_SLEEPING for process in self._family())
             return not running and not self._connection.poll()
-        except (psutil.Error, OSError):
+        except (psutil.Error, OSError, ValueError):  # it was closed meanwhile
             return False
 
     def kill(self) -> None:
         """Safe from any thread."""
         import psutil
 
-        if not self.alive:
+        if self._killed:  # its id may since have gone to another process
             return
         with contextlib.suppress(psutil.Error):
-            for process in self._family():  # finds those too that left the process group
+            for process in self._family() if self.alive else []:  # finds those too that left the process group
                 with contextlib.suppress(psutil.Error):
                     process.kill()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
+        self._killed = True
         self._process.wait()
 
     def close(self) -> None:
@@ -106,14 +106,21 @@ class Child:
         return [head, *head.children(recursive=True)]
 
 
-def attach(requests: int, lifeline: int) -> Connection:
-    """Run first in the child. The parent never writes to the lifeline, so any event on it is the parent's end."""
+def run(module: str, requests: str, lifeline: str) -> None:
+    """The child's main function."""
     signal.signal(signal.SIGINT, lambda *_: None)  # SIG_IGN would pass on to the programs that a reward runs
-    os.set_inheritable(requests, False)
+    _die_with_parent(int(lifeline))
+    os.set_inheritable(int(requests), False)
     del sys.argv[1:]
+    connection = Connection(int(requests))
+    with contextlib.suppress(EOFError, ConnectionError):
+        importlib.import_module(module).serve(connection)
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """The parent never writes to the lifeline, so any event on it is the parent's end."""
     if sys.platform == "linux":
         # The kernel itself kills the group, which works even while a stuck call holds the GIL.
-        os.set_inheritable(lifeline, True)
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
@@ -123,4 +130,3 @@ def attach(requests: int, lifeline: int) -> Connection:
         os.killpg(os.getpgrp(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
-    return Connection(requests)

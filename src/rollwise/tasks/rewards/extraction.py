@@ -14,7 +14,7 @@ _TAGS = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGN
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*([^\n#]*)")
 _PHRASE = re.compile(r"\banswer\b[* ]{0,3}(?:(?:is|would be|will be|should be)\b[* ]{0,3}:?|[:=])\*{0,2}\s*", re.I)
 _ALTERNATIVE = r"(?:or|maybe|perhaps|possibly|alternatively)"
-_FILLER = rf"(?:{_ALTERNATIVE}|and|the|final|it|is|could|might|be|also|text|q?quad|[a-z])"
+_FILLER = rf"(?:{_ALTERNATIVE}|and|but|the|final|it|is|could|might|be|also|text|q?quad|[a-z])"
 _ONLY_JOINS = re.compile(rf"(?:(?<![a-z]){_FILLER}(?![a-z])|[\W_])*", re.I)
 _RIVAL_AFTER = re.compile(rf"\W{{0,8}}{_ALTERNATIVE}\b[a-z ,']{{0,25}}?\$?(-?\d[\d.,/]*%?)", re.I)
 _RIVAL_BEFORE = re.compile(r"(?<![\w{}^/.,])(-?\d[\d.,/]*%?)[$ ]{1,3}or[ $\\(]{1,4}$", re.I)
@@ -37,10 +37,11 @@ def without_thinking(response: str) -> str:
 def marked_value(text: str) -> str | None:
     """The last marked value: None with no marker, and empty where the marked answer is hedged or denied."""
     text = on_one_line(text[-_TAIL_CHARS:])
-    marks = [mark for mark in _marks(text) if mark.kind != "phrase" or re.search(r"[\d\\$]", mark.content)]
-    if not marks:
-        return marked_text(text)
-    return _settle(text, marks, as_value=True)
+    marks = _marks(text)
+    # "The answer is as follows" marks nothing, while "The answer is Evelyn" at the very end does.
+    valued = [mark for mark in marks if mark.kind != "phrase" or re.search(r"[\d\\$]", _without_reason(mark.content))]
+    marks = valued or [mark for mark in marks if not re.search(r"\d", text[mark.end :])]
+    return _settle(text, marks, as_value=True) if marks else None
 
 
 def marked_text(text: str) -> str | None:
@@ -69,8 +70,11 @@ def _settle(text: str, marks: list[_Mark], *, as_value: bool) -> str:
 def _value(mark: _Mark) -> str:
     if mark.kind == "box" or not re.search(r"\d", mark.content):
         return mark.content
-    reason = re.search(r",? \(?(?:because|since|as|which)\b", mark.content)
-    return stated_value(mark.content[: reason.start()] if reason else mark.content) or ""
+    return stated_value(_without_reason(mark.content)) or ""
+
+
+def _without_reason(clause: str) -> str:
+    return re.split(r",? \(?(?:because|since|as|which)\b", clause)[0]
 
 
 def _marks(text: str) -> list[_Mark]:

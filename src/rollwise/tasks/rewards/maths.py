@@ -7,8 +7,8 @@ from rollwise.tasks.rewards.plain_numbers import read_number, tidy, written_alik
 from rollwise.tasks.rewards.sentences import MAX_CHARS, has_prose, last_statement
 
 COMPARISON_LIMIT_S = 2.0
-_NEEDS_ALGEBRA = re.compile(r"\\(?!times|cdot|div)[a-zA-Z]|[\^!√]|sqrt")
-_SEVERAL = re.compile(r", |;|\b(?:or|and)\b|\d \d")
+_NEEDS_ALGEBRA = re.compile(r"\\(?!times|cdot|div)[a-zA-Z]|[\^√]|[\d)]!|sqrt")
+_SEVERAL = re.compile(r",(?!\d{3})|;|\b(?:or|and)\b|\d \d(?!\d\d|\d*/)")
 
 
 def math_score(response: str, answer: str | float) -> float:
@@ -16,7 +16,8 @@ def math_score(response: str, answer: str | float) -> float:
 
     `answer` is a number, an expression, or a worked solution that marks its result. The rules are in docs/rewards.md.
     """
-    verdict = compare_plainly(*(pair := final_answers(response, answer)))
+    pair = final_answers(response, answer)
+    verdict = compare_plainly(*pair)
     if verdict is None:
         from rollwise.tasks.rewards.algebra import compare_algebraically
 
@@ -30,7 +31,7 @@ def final_answers(response: str, answer: object, question: str = "") -> tuple[st
     said = without_thinking(response)
     given = marked_value(said)
     if given is None:
-        is_a_word = len(said) <= MAX_CHARS and not re.search(r"\d", said)
+        is_a_word = len(said) <= MAX_CHARS and not re.search(r"[\d\\$]", said)
         given = said if is_a_word else last_statement(said, question)
     return given or "", marked_value(reference) or reference
 
@@ -42,7 +43,7 @@ def compare_plainly(given: str, reference: str) -> bool | None:
     if written_alike(given, reference):
         return True
     given, reference = tidy(given), tidy(reference)
-    if not re.search(r"[\d\\]", given + reference) and has_prose(reference):
+    if not re.search(r"[\d\\]", given + reference) and (has_prose(reference) or (has_prose(given) and " " in given)):
         return given.casefold() == reference.casefold()
     expected = read_number(reference)
     if expected is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|[1-9]\d?(?: \d{3})+|\d+)(?:\.\d+)?|\.\d+"
+_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|[1-9]\d{0,2}(?: \d{3})+|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(
     rf"(?P<sign>[-+]?) ?(?:(?P<whole>\d+) (?=\d+/))?(?P<top>{_DECIMAL})(?:e(?P<power>[-+]?\d{{1,3}}))?"
     rf"(?: ?/ ?(?P<bottom>-?(?:{_DECIMAL})))?(?P<percent> ?(?:%|per ?cent\b))?(?P<unit>\D*)",
@@ -14,7 +14,7 @@ _NUMBER = re.compile(
 _UNIT = re.compile(r"(?: ?[mgsLh]\b|(?:[ckm][mgl]|ft|in|lbs?|oz|mph|hrs?|min|st|nd|rd|th)\b)?(?:[ /-][^\W\d][\w'.]*)*")
 # Words after a number that change its value or take it back; a lone letter is a variable.
 _NOT_A_UNIT = re.compile(
-    r"\b(?:or|pi|π|squared|cubed|factorial|plus|minus|half|halves|thirds?|fourths?|fifths?|tenths?|wrong|incorrect"
+    r"\b(?:or|pi|π|squared|cubed|factorial|plus|minus|half|halves|thirds?|fourths?|fifths?|tenths?|is wrong|is not|isn"
     rf"|maybe|perhaps|{'|'.join(_SCALES)})\b|^ [^\W\dmgsLha](?![\w.])",
 )
 _TIDYING = [
@@ -89,7 +89,7 @@ def _close(first: Fraction, second: Fraction) -> bool:
         return True
     if _recurs(first) == _recurs(second) or 1 in (first.denominator, second.denominator):
         return False
-    return abs(first - second) * 10**6 < min(1, 100 * abs(first))
+    return abs(first - second) * 10**6 < min(Fraction(1), 100 * abs(first))
 
 
 def _recurs(value: Fraction) -> bool:

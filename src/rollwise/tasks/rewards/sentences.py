@@ -11,14 +11,15 @@ MAX_CHARS = 1000  # of an answer or the sentence that holds it; this also bounds
 SENTENCE_END = re.compile(
     r"(?<!\bMr)(?<!\bMs)(?<!\bDr)(?<!\bMrs)(?<!\bvs)(?<![ap]\.m)[.!?][*\"']{0,2}(?=\s+[^a-z\s])|\n"
 )
-DOUBT = re.compile(r"\b(?:maybe|perhaps|possibly|either|might|(?:could|may) be|one of|not sure|cannot tell)\b", re.I)
+_DOUBT = re.compile(r"\b(?:maybe|perhaps|possibly|either|might|(?:could|may) be|one of|not sure|cannot tell)\b", re.I)
 _DISPLAY = re.compile(r"\\\[.{0,1000}?\\\]|\$\$.{0,1000}?\$\$", re.DOTALL)
 _WORDS = re.compile(r"\\\(.*?\\\)\S*|\\\[.*?\\\]\S*|\$\$.*?\$\$\S*|\$(?![\d.,]+\s+[a-z]{2})[^$]*\$(?!\d)\S*|\S+")
 _OPERATOR = re.compile(r"[-+*/=×÷·^<>≤≥≠≈−–]+")
 _PROSE = re.compile(r"(?<![\\a-zA-Z])(?!sqrt|sin|cos|tan|log)[a-zA-Z]{3,}|\b(?:is|it|so|of|to|be|or)\b", re.I)
 _ASKS = re.compile(
     r"\?\W*$|(?:^|[,:] |\bthen |\bplease )\W{0,3}(?:what|how|which (?:is the|of|one|number)|who|find|calculate|compute"
-    r"|determine|solve|evaluate|simplify|express|give|round|write|choose|pick|list|let)\b",
+    r"|determine|solve|evaluate|simplify|express|give|round|write|choose|pick|list)\b"
+    r"|^(?:add|subtract|multiply|divide)\b(?!.*(?:=|\bget\b))",
     re.I,
 )
 _CONCLUSION = re.compile(
@@ -66,7 +67,7 @@ def last_statement(text: str, question: str = "") -> str | None:
 
 
 def stated_value(sentence: str) -> str | None:
-    if DOUBT.search(sentence):
+    if _DOUBT.search(sentence) or re.search(r"\d (?:and a (?:half|quarter|third)|is not|isn|is wrong)\b", sentence):
         return None
     sentence = sentence.strip().removesuffix("!") if has_prose(sentence) else sentence.strip()
     if not has_prose(sentence) or read_number(sentence):
@@ -89,19 +90,21 @@ def _result(value: _Value) -> str:
     return value.text.rpartition("=")[2]
 
 
+def _is_concluded(value: _Value) -> bool:
+    return "=" in value.text or bool(_STATES.search(value.before))
+
+
 def _choose(values: list[_Value]) -> _Value | None:
-    if values and not values[0].before and values[0].after == "is" and not any("=" in each.text for each in values):
-        return values[0] if all(not _STATES.search(each.before) for each in values) else None
+    if values and not values[0].before and values[0].after == "is" and not any(map(_is_concluded, values)):
+        subject, *others = values  # as in "57 is the largest of 12, 57 and 33"
+        describes = not others or (others[0].before.startswith("is the ") and others[-1].after != "is")
+        return subject if describes else None
     if worked_out := [value for value in values if "=" in value.text]:
-        values = values[values.index(worked_out[-1]) :]
-    elif len(stated := [value for value in values if _STATES.search(value.before)]) == 1:
+        return worked_out[-1]
+    if len(stated := [value for value in values if _STATES.search(value.before)]) == 1:
         values = values[values.index(stated[0]) :]
     if len(values) > 1:
-        values = [
-            value
-            for value in values
-            if "=" in value.text or _STATES.search(value.before) or not _SETS_SCENE.search(value.before)
-        ]
+        values = [value for value in values if _STATES.search(value.before) or not _SETS_SCENE.search(value.before)]
     return values[0] if len(values) == 1 else None
 
 
