@@ -1,0 +1,57 @@
+"""Which groups and episodes are trained on. Nothing here can reach a reward."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rollwise.config.schema import BatchSettings, Config
+from rollwise.episodes import Failure, Fate, Grade, Group, Score
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A group, and where it and each of its episodes go."""
+
+    group: Group
+    fate: Fate
+    fates: tuple[Fate, ...]
+
+    def as_stale(self) -> "Selection":
+        return Selection(self.group, Fate.STALE, tuple(Fate.STALE if f is Fate.TRAINED else f for f in self.fates))
+
+
+def scores_differ(scores: Sequence[Score], batch: BatchSettings) -> bool:
+    """The group filter."""
+    values = [score.parts[batch.filter] for score in scores if batch.filter in score.parts]
+    if batch.filter == "score" or not values:  # the named function may not apply to this prompt
+        values = [score.total for score in scores]
+    return len(values) > 1 and statistics.stdev(values) >= batch.min_std
+
+
+def known_scores(group: Group, config: Config) -> list[Score]:
+    """The scores of the episodes whose outcome is known."""
+    return [
+        grade.score
+        for episode, grade in zip(group.episodes, group.grades, strict=True)
+        if isinstance(grade, Grade) and (not episode.stop.cut_off or config.sampling.truncated == "keep")
+    ]
+
+
+def select(group: Group, config: Config) -> Selection:
+    mode = config.sampling.truncated
+    trains_cut_off = mode == "keep" or (mode == "auto" and config.reward.overlong is not None)
+    left_out = [
+        Fate.FAILED if isinstance(grade, Failure) else Fate.CUT_OFF if episode.stop.cut_off else None
+        for episode, grade in zip(group.episodes, group.grades, strict=True)
+    ]
+    usable = [why is None or (why is Fate.CUT_OFF and trains_cut_off) for why in left_out]
+    scores = known_scores(group, config)
+
+    if sum(usable) > 1 and (config.batch.filter == "none" or scores_differ(scores, config.batch)):
+        fates = (why if why and not use else Fate.TRAINED for why, use in zip(left_out, usable, strict=True))
+        return Selection(group, Fate.TRAINED, tuple(fates))
+
+    if mode == "keep":
+        left_out = [None if why is Fate.CUT_OFF else why for why in left_out]
+    fate = Fate.FLAT if len(scores) > 1 else max((Fate.FAILED, Fate.CUT_OFF), key=left_out.count)
+    return Selection(group, fate, tuple(why or fate for why in left_out))
