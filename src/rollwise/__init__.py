@@ -1,1 +1,28 @@
 """Reinforcement-learning post-training of language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rollwise.errors import InputError, RollwiseError, RunError
+
+if TYPE_CHECKING:
+    from rollwise.api.functions import evaluate, probe, train
+    from rollwise.diagnosis.doctor import diagnose
+    from rollwise.tasks.rewards.maths import math_score
+
+__all__ = ["InputError", "RollwiseError", "RunError", "diagnose", "evaluate", "math_score", "probe", "train"]
+
+# Imported on first use, so that commands and reward workers that need no torch start quickly.
+_HOMES = {
+    "train": "api.functions",
+    "evaluate": "api.functions",
+    "probe": "api.functions",
+    "diagnose": "diagnosis.doctor",
+    "math_score": "tasks.rewards.maths",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rollwise' has no attribute {name!r}")
+    return getattr(import_module(f"rollwise.{_HOMES[name]}"), name)

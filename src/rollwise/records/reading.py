@@ -75,3 +75,9 @@ def read_lines(path: Path) -> list[Any]:
         elif line.strip() and number <= len(lines):
             raise InputError(f"{path}, line {number}, is damaged. Restore the file, or delete that line.")
     return objects
+
+
+def best_step(rows: list[Row], among: list[int]) -> int | None:
+    """Of these steps, the earliest with the highest held-out score."""
+    scores = {int(row["step"]): row["eval/score"] for row in rows if "eval/score" in row}
+    return max((step for step in among if step in scores), key=scores.__getitem__, default=None)

@@ -1,0 +1,3 @@
+from rollwise.cli.main import main
+
+main()

@@ -1,0 +1,83 @@
+"""`rollwise.train`, `rollwise.evaluate` and `rollwise.probe`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rollwise.api.evaluating import run_evaluation
+from rollwise.api.inputs import PathLike, Reward, Settings, job_from_python
+from rollwise.api.probing import run_probe
+from rollwise.api.saved import find_checkpoint
+from rollwise.api.training import Result, run_training
+from rollwise.diagnosis.probe import Probe
+from rollwise.errors import InputError
+from rollwise.loop.listener import Listener
+
+
+def train(
+    model: PathLike | None = None,
+    data: Any = None,
+    rewards: Reward | Sequence[Reward] | None = None,
+    config: Settings = None,
+    *,
+    eval_data: Any = None,
+    overrides: Mapping[str, Any] | None = None,
+    waive: Sequence[str] = (),
+) -> Result:
+    """Trains a model, or resumes the run that the same call began.
+
+    Args:
+        model: A hub name or a folder.
+        data: A file, a hub name, a list of dicts or a `datasets.Dataset`.
+        rewards: Functions, built-in names, `file.py:name`, or dicts of `name`, `weight`, `args` and `shaping`.
+        config: Nested settings, a YAML file or a recipe's name. The other arguments override it.
+        eval_data: Held-out prompts, in any form that `data` takes.
+        overrides: Settings on top of `config`, such as `{"run.steps": 5}`.
+        waive: Keys of a NeMo-RL or torchforge file to go on without.
+    """
+    listener = Listener()
+    job = job_from_python(config, model, {"train": data, "eval": eval_data}, rewards, overrides, waive, listener)
+    result = run_training(job, listener)
+    listener.notice(result.message)
+    return result
+
+
+def evaluate(
+    model: PathLike | None = None,
+    data: Any = None,
+    rewards: Reward | Sequence[Reward] | None = None,
+    config: Settings = None,
+    *,
+    run: PathLike | None = None,
+    step: int | str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> dict[str, float]:
+    """Returns the `eval/*` metrics on all of `data`, or on the held-out prompts of the settings.
+
+    With `run`, a run folder gives the settings and the weights: its last checkpoint, or `step`, which may be "best".
+    The other arguments are as in `train`.
+    """
+    if run is None and step is not None:
+        raise InputError("step names a checkpoint of a run. Give run too.")
+    if run is not None and config is not None:
+        raise InputError("A run has its own settings. Give changes to them as overrides, not as config.")
+    listener, saved = Listener(), None if run is None else find_checkpoint(Path(run), step)
+    settings = saved[0].paths.config if saved else config
+    job = job_from_python(settings, model, {"eval": data}, rewards, overrides, (), listener)
+    return run_evaluation(job, saved, listener)
+
+
+def probe(
+    model: PathLike | None = None,
+    data: Any = None,
+    rewards: Reward | Sequence[Reward] | None = None,
+    config: Settings = None,
+    *,
+    groups: int = 16,
+    overrides: Mapping[str, Any] | None = None,
+) -> Probe:
+    """Says from a few groups whether this model can learn this task. The arguments are as in `train`."""
+    listener = Listener()
+    return run_probe(
+        job_from_python(config, model, {"train": data}, rewards, overrides, (), listener), groups, listener
+    )

@@ -1,0 +1,75 @@
+"""Turns the arguments of the Python functions into settings, and the objects that settings cannot hold."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollwise.config.loading import Loaded, load
+from rollwise.config.schema import Config
+from rollwise.errors import InputError
+from rollwise.loop.listener import Listener
+
+PathLike = str | os.PathLike[str]
+Settings = PathLike | Mapping[str, Any] | None
+Reward = str | Callable[..., Any] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    data: Mapping[str, Any] = field(default_factory=dict)  # by the source's name in the settings
+    functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    blockers: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, loaded: Loaded) -> "Job":
+        return cls(loaded.config, blockers=loaded.blockers)
+
+
+def job_from_python(
+    config: Settings,
+    model: PathLike | None,
+    data: Mapping[str, Any],
+    rewards: Reward | Sequence[Reward] | None,
+    overrides: Mapping[str, Any] | None,
+    waive: Sequence[str],
+    listener: Listener,
+) -> Job:
+    """`data` holds a value for `train`, for `eval` or for both."""
+    chosen: dict[str, Any] = dict(overrides or {})
+    if model is not None:
+        if not isinstance(model, str | os.PathLike):
+            raise InputError("model must be a hub name or a folder. Write a loaded model out with save_pretrained.")
+        chosen["model.name"] = os.fspath(model)
+
+    objects = {}
+    for part, value in data.items():
+        if isinstance(value, str | os.PathLike):
+            chosen[f"data.{part}"] = os.fspath(value)
+        elif value is not None:
+            name = chosen[f"data.{part}"] = "<python>" if part == "train" else f"<python {part}>"
+            objects[name] = value
+
+    functions: dict[str, Callable[..., Any]] = {}
+    if rewards is not None:
+        listed = [rewards] if isinstance(rewards, str | Mapping) or callable(rewards) else rewards
+        entries = [dict(reward) if isinstance(reward, Mapping) else {"name": reward} for reward in listed]
+        for entry in entries:
+            if callable(function := entry.get("name")):
+                entry["name"] = _free_name(
+                    function, {*functions, *(e["name"] for e in entries if isinstance(e.get("name"), str))}
+                )
+                functions[entry["name"]] = function
+        chosen["reward.functions"] = entries
+
+    loaded = load(os.fspath(config) if isinstance(config, os.PathLike) else config, chosen, waive=waive)
+    for notice in loaded.notices:
+        listener.notice(notice)
+    return Job(loaded.config, objects, functions, loaded.blockers)
+
+
+def _free_name(function: Callable[..., Any], taken: set[str]) -> str:
+    inner = getattr(function, "func", function)  # of a functools.partial
+    name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
+    return next(each for each in (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3))) if each not in taken)

@@ -1,0 +1,105 @@
+"""Builds what training, evaluation and probing share. All that can be refused is, before any weights are loaded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedConfig
+
+from rollwise.api.inputs import Job
+from rollwise.api.prompt_lengths import context_of, fit_prompts
+from rollwise.config.schema import Config
+from rollwise.errors import RunError
+from rollwise.loop.listener import Listener
+from rollwise.loop.rollouts import Rollouts
+from rollwise.model import loading
+from rollwise.model.chat import Chat
+from rollwise.model.fast_path import choose_path
+from rollwise.model.kernels import DTYPES, Kernels
+from rollwise.model.lora import add_adapter
+from rollwise.model.memory import Shape, Sizes, plan_sizes, usable_memory
+from rollwise.model.policy import Policy
+from rollwise.sampling.engine import NativeSampler
+from rollwise.sampling.replica import Replica
+from rollwise.tasks.data.loading import load_data
+from rollwise.tasks.data.prompts import PromptSet
+from rollwise.tasks.rewards.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class Task:
+    train: PromptSet
+    held_out: PromptSet | None
+    scorer: Scorer
+    chat: Chat
+    model_config: PreTrainedConfig
+    longest: int  # tokens in a prompt and its answer
+
+
+@dataclass(frozen=True)
+class Parts:
+    policy: Policy
+    rollouts: Rollouts
+    sizes: Sizes
+
+
+@contextmanager
+def open_task(job: Job, listener: Listener, hold_out: bool) -> Iterator[Task]:
+    config = job.config
+    data = load_data(config.data, hold_out=hold_out, given=job.data)
+    for notice in data.notices:
+        listener.notice(notice)
+    with Scorer(
+        config.reward,
+        given=job.functions,
+        filter=config.batch.filter,
+        columns=data.train.columns | (data.eval.columns if data.eval else set()),
+        has_answers=data.train.has_answers and (data.eval is None or data.eval.has_answers),
+        max_steps=config.run.steps,
+    ) as scorer:
+        model_config, tokenizer = loading.load_config(config.model), loading.load_tokenizer(config.model)
+        chat = Chat(tokenizer, config.data, loading.end_tokens(config.model, model_config, tokenizer))
+
+        def fit(prompts: PromptSet, new_tokens: int) -> tuple[PromptSet, int]:
+            fitting, longest = fit_prompts(
+                prompts, chat, config.data, context_of(model_config), new_tokens, listener.notice
+            )
+            return fitting, longest + new_tokens
+
+        train, longest = fit(data.train, config.sampling.max_new_tokens)
+        held_out = None
+        if data.eval is not None:
+            held_out, longest_held_out = fit(data.eval, config.eval.max_new_tokens or config.sampling.max_new_tokens)
+            longest = max(longest, longest_held_out)
+        yield Task(train, held_out, scorer, chat, model_config, longest)
+
+
+def load_parts(config: Config, task: Task, kernels: Kernels, listener: Listener, learns: bool) -> Parts:
+    lora, seed = config.model.lora, config.run.seed
+    skeleton = loading.load_skeleton(config.model, loading.load_config(config.model))
+    if lora:
+        with torch.device("meta"):
+            add_adapter(skeleton, lora, seed)
+    sizes = plan_sizes(Shape.of(skeleton), config, kernels, task.longest, usable_memory(kernels.device), learns)
+
+    # Weights that are trained stay in float32, whatever they are computed in.
+    dtype = DTYPES[kernels.dtype] if lora else torch.float32
+    network, obstacle = choose_path(
+        loading.load_weights(config.model, task.model_config, dtype, torch.device(kernels.device))
+    )
+    path = f"the slower plain path, because {obstacle}" if obstacle else "the fast path"
+    listener.notice(f"{config.model.name} runs on {kernels.device} in {kernels.dtype}, on {path}.")
+    sampler = NativeSampler(Replica(network, kernels), task.chat, sizes.cache_tokens)
+    return Parts(Policy(network, lora, seed), Rollouts(sampler, task.chat, task.scorer, listener.notice), sizes)
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    """For what the learner's own retries do not cover."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise RunError(
+            "Out of memory. Stop other programs on the device, lower sampling.max_new_tokens, or use model.lora."
+        ) from error

@@ -1,0 +1,107 @@
+"""A whole training run, from its settings to its saved model."""
+
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rollwise.api.inputs import Job
+from rollwise.api.parts import Task, load_parts, memory_errors, open_task
+from rollwise.api.resuming import kernels_for, require_same_data, resume_position
+from rollwise.config.changes import default_run_dir
+from rollwise.config.checks import require_trainable
+from rollwise.config.schema import Config
+from rollwise.diagnosis.live import Watch
+from rollwise.diagnosis.report import write_report
+from rollwise.errors import InputError
+from rollwise.learning import checkpoints
+from rollwise.learning.learner import Learner
+from rollwise.loop.collector import Collector
+from rollwise.loop.driver import Driver
+from rollwise.loop.endings import Ending
+from rollwise.loop.interrupt import Interrupt, InterruptedRunError
+from rollwise.loop.keeper import Keeper
+from rollwise.loop.listener import Listener
+from rollwise.loop.training import Loop
+from rollwise.model.kernels import DTYPES
+from rollwise.model.policy import Policy
+from rollwise.records.files import replacing
+from rollwise.records.reading import Run
+from rollwise.records.trackers import Trackers, require_trackers
+from rollwise.records.writing import Recorder, claim
+
+
+@dataclass(frozen=True)
+class Result:
+    run_dir: Path
+    model_dir: Path
+    metrics: list[dict[str, float]]  # the rows of metrics.jsonl
+    ok: bool  # False if the run stopped early on a fault; its model is saved all the same
+    message: str  # why it ended
+
+
+def run_training(job: Job, listener: Listener) -> Result:
+    if job.blockers:
+        raise InputError("\n".join(["These settings change the learning, and rollwise lacks them:", *job.blockers]))
+    require_trainable(job.config)
+    require_trackers(job.config)
+    root = Path(job.config.run.dir or default_run_dir(job.config)).expanduser()
+    config = job.config.model_copy(update={"run": job.config.run.model_copy(update={"dir": str(root)})})
+    recorder, interrupt = Recorder(root), Interrupt()
+
+    with claim(root) as earlier, memory_errors():
+        position = resume_position(earlier, config, listener)
+        with open_task(job, listener, hold_out=config.run.eval_every is not None) as task:
+            require_same_data(earlier, task.train.fingerprint)
+            try:
+                ending, policy = _run_loop(config, task, earlier, position, recorder, listener, interrupt)
+            except InterruptedRunError:
+                listener.notice(f"Interrupted. {root} is saved, and the same command resumes it.")
+                interrupt.pass_on()
+                raise
+        if policy.adapter is not None:
+            with replacing(recorder.paths.adapter) as folder:
+                policy.save_adapter(folder)
+        with replacing(recorder.paths.model) as folder:
+            policy.save_model(folder, task.chat.tokenizer)
+        write_report([root])
+    interrupt.pass_on()  # a signal that came during the last save
+    return Result(root, recorder.paths.model, recorder.rows, ending.ok, ending.message)
+
+
+def _run_loop(
+    config: Config,
+    task: Task,
+    earlier: Run | None,
+    position: checkpoints.Position,
+    recorder: Recorder,
+    listener: Listener,
+    interrupt: Interrupt,
+) -> tuple[Ending, Policy]:
+    kernels, step = kernels_for(earlier, config), position.step
+    parts = load_parts(config, task, kernels, listener, learns=True)
+    learner = Learner(parts.policy, config, DTYPES[kernels.dtype], parts.sizes, listener.notice)
+    if step:
+        checkpoints.load_into(parts.policy.trained, recorder.paths.checkpoint(step) / checkpoints.WEIGHTS)
+        checkpoints.load_into(learner.optimizer.state, recorder.paths.checkpoint(step) / checkpoints.OPTIMIZER)
+        parts.rollouts.sampler.update(parts.policy.sampling_weights(), step)
+
+    plan = asdict(kernels) | asdict(parts.sizes) | {"fast_path": parts.policy.network.fast}
+    for name in recorder.begin(config, task.train.fingerprint, plan, step):
+        listener.notice(f"The checkpoint {name} was left half written, and is discarded.")
+    listener.begin(recorder.rows, config.run.steps)
+    with closing(Trackers(config, recorder.paths.root, listener.notice, step)) as trackers, interrupt.listening():
+        loop = Loop(
+            config=config,
+            driver=Driver(Collector(parts.rollouts, task.train, config, position), config.run.max_staleness > 0),
+            learner=learner,
+            held_out=task.held_out,
+            recorder=recorder,
+            keeper=Keeper(recorder, learner, config.run),
+            watch=Watch(config, kernels.dtype, list(recorder.rows)),
+            trackers=trackers,
+            listener=listener,
+            interrupt=interrupt,
+            step=step,
+            empty_steps=position.empty_steps,
+        )
+        return loop.run(), parts.policy

@@ -1,0 +1,31 @@
+"""The `rollwise` command."""
+
+import sys
+
+import typer
+
+from rollwise.cli.config import config
+from rollwise.cli.doctor import doctor
+from rollwise.cli.model_commands import evaluate, export, probe, train
+from rollwise.cli.report import report
+from rollwise.cli.show import show
+from rollwise.errors import InputError, RollwiseError
+from rollwise.text import plain
+
+app = typer.Typer(
+    help="Reinforcement-learning post-training of language models. Start with: rollwise train quickstart",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (train, evaluate, probe, export, doctor, report, show, config):
+    app.command("eval" if command is evaluate else None)(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="rollwise")
+    except RollwiseError as error:
+        print(f"Error: {plain(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,136 @@
+"""Log-probs and entropy from hidden states, a few rows of logits at a time, forwards and backwards."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollwise.model.distribution import Distribution
+from rollwise.model.memory import LOGITS_PER_CHUNK
+from rollwise.model.network import LogitTransform
+
+
+@dataclass(frozen=True)
+class LogProbs:
+    """One entry for each trained token."""
+
+    cut: Tensor  # after top-p and top-k, as the sampler draws
+    uncut: Tensor  # for the KL term
+    entropy: Tensor  # of the uncut distribution; it has no gradient
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Token `tokens[i]` follows the state `rows[i]`. Several may follow one state."""
+
+    rows: Tensor
+    tokens: Tensor
+    distribution: Distribution
+    transform: LogitTransform
+    dtype: torch.dtype  # of the head's matmuls
+
+
+def token_logprobs(states: Tensor, head: torch.nn.Linear | None, targets: Targets) -> LogProbs:
+    """With no head, `states` are logits already."""
+    weight, bias = (None, None) if head is None else (head.weight, head.bias)
+    with torch.autocast(states.device.type, enabled=False):
+        return LogProbs(*_Chunked.apply(states, weight, bias, targets))
+
+
+def _chunks(
+    states: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Targets
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """For each chunk: its rows, its logits (ours to overwrite), its targets, and their rows within it."""
+    vocabulary = states.shape[1] if weight is None else len(weight)
+    size = max(1, LOGITS_PER_CHUNK // vocabulary)
+    for start in range(0, len(states), size):
+        span = slice(start, start + size)
+        if weight is None:
+            logits = states[span].to(torch.float32, copy=True)
+        else:
+            logits = torch.nn.functional.linear(states[span].to(weight.dtype), weight, bias).float()
+        mine = ((targets.rows >= start) & (targets.rows < span.stop)).nonzero()[:, 0]
+        yield span, targets.transform.apply_(logits), mine, targets.rows[mine] - start
+
+
+def _kept_mass(probabilities: Tensor, kept: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+    """The sampled token always counts as kept: the learner's cut may fall just short of it."""
+    return (probabilities * kept).sum(-1)[rows] + probabilities[rows, tokens] * ~kept[rows, tokens]
+
+
+def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if tensor is None else tensor.to(dtype)
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Targets
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        distribution = targets.distribution
+        cut, uncut, entropy = (torch.empty(len(targets.rows), device=states.device) for _ in range(3))
+        head = _cast(weight, targets.dtype), _cast(bias, targets.dtype)
+        for _, logits, mine, rows in _chunks(states, *head, targets):
+            tokens = targets.tokens[mine]
+            if distribution.temperature != 1:
+                logits /= distribution.temperature
+            logs = torch.log_softmax(logits, -1, out=logits)
+            probabilities = logs.exp()
+            cut[mine] = uncut[mine] = logs[rows, tokens]
+            if distribution.is_cut:
+                cut[mine] -= _kept_mass(probabilities, distribution.kept(probabilities), rows, tokens).log()
+            entropy[mine] = -logs.mul_(probabilities).nansum(-1)[rows]  # a logit of -inf adds nothing
+        ctx.save_for_backward(states, *head)
+        ctx.targets = targets
+        ctx.mark_non_differentiable(entropy)
+        return cut, uncut, entropy
+
+    @staticmethod
+    def backward(ctx: Any, d_cut: Tensor, d_uncut: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, bias = ctx.saved_tensors
+        targets: Targets = ctx.targets
+        d_states = torch.empty_like(states)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for span, logits, mine, rows in _chunks(states, weight, bias, targets):
+            d_logits = _logit_gradient(logits, rows, targets.tokens[mine], d_cut[mine], d_uncut[mine], targets)
+            if weight is None:
+                d_states[span] = d_logits
+                continue
+            if d_bias is not None:
+                d_bias += d_logits.sum(0)
+            d_logits = d_logits.to(weight.dtype)
+            d_states[span] = d_logits @ weight
+            if d_weight is not None and weight.dtype == d_weight.dtype:
+                d_weight.addmm_(d_logits.T, states[span])
+            elif d_weight is not None:
+                d_weight += d_logits.T @ states[span].to(weight.dtype)
+        return d_states, d_weight, d_bias, None
+
+
+def _logit_gradient(
+    logits: Tensor, rows: Tensor, tokens: Tensor, d_cut: Tensor, d_uncut: Tensor, targets: Targets
+) -> Tensor:
+    """The gradient at the head's output, written over the logits."""
+    distribution, transform = targets.distribution, targets.transform
+    cap_slope = None if transform.cap is None else 1 - (logits / transform.cap).square()
+    if distribution.temperature != 1:
+        logits /= distribution.temperature
+    probabilities = torch.softmax(logits, -1, out=logits)
+    d_cut, d_uncut = (d * (transform.scale / distribution.temperature) for d in (d_cut, d_uncut))
+
+    def by_row(values: Tensor) -> Tensor:
+        return values.new_zeros(len(logits)).index_add_(0, rows, values)[:, None]
+
+    at_token = d_cut + d_uncut
+    if distribution.is_cut:
+        kept = distribution.kept(probabilities)
+        d_mass = d_cut / _kept_mass(probabilities, kept, rows, tokens)
+        at_token -= d_mass * probabilities[rows, tokens] * ~kept[rows, tokens]
+        gradient = probabilities.mul_(-by_row(d_uncut) - kept * by_row(d_mass))
+    else:
+        gradient = probabilities.mul_(-by_row(at_token))
+    gradient.index_put_((rows, tokens), at_token, accumulate=True)
+    return gradient if cap_slope is None else gradient.mul_(cap_slope)

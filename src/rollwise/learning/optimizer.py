@@ -1,0 +1,78 @@
+"""AdamW with a schedule, clipping, and a measure of how far the weights moved."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from rollwise.config.schema import OptimizerSettings
+
+
+def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
+    """For a step counted from 1. Neither the first nor the last has a rate of zero."""
+    if step <= settings.warmup_steps:
+        return settings.lr * step / settings.warmup_steps
+    done = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
+    return (
+        settings.lr
+        * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
+    )
+
+
+class Optimizer:
+    def __init__(self, weights: Mapping[str, Tensor], settings: OptimizerSettings) -> None:
+        self.weights = weights
+        self.settings = settings
+        self.state: dict[str, Tensor] = {}
+        for name, weight in weights.items():
+            self.state[f"{name}:mean"], self.state[f"{name}:square"] = (
+                torch.zeros_like(weight),
+                torch.zeros_like(weight),
+            )
+            self.state[f"{name}:steps"] = weight.new_zeros(())
+
+    def clear_gradients(self) -> None:
+        for weight in self.weights.values():
+            weight.grad = None
+
+    def gradient_norm(self) -> float:
+        return _norm([weight.grad.norm() for weight in self.weights.values() if weight.grad is not None])
+
+    def distance_from(self, start: Mapping[str, Tensor]) -> float:
+        return _norm([torch.dist(weight.detach(), start[name]) for name, weight in self.weights.items()])
+
+    @torch.no_grad()
+    def step(self, lr: float, gradient_norm: float) -> float:
+        """Returns the norm of the change. One weight at a time, so that measuring it needs no copy of the model."""
+        settings, moves = self.settings, []
+        shrink = max(gradient_norm / (settings.max_grad_norm or math.inf), 1.0)
+        for name, weight in self.weights.items():
+            if weight.grad is None:
+                continue
+            before = weight.clone()
+            adamw(
+                [weight],
+                [weight.grad.contiguous()],
+                [self.state[f"{name}:mean"]],
+                [self.state[f"{name}:square"]],
+                [],
+                [self.state[f"{name}:steps"]],
+                fused=True,
+                grad_scale=weight.new_tensor(shrink) if shrink > 1 else None,
+                amsgrad=False,
+                beta1=settings.betas[0],
+                beta2=settings.betas[1],
+                lr=lr,
+                weight_decay=settings.weight_decay,
+                eps=1e-8,
+                maximize=False,
+            )
+            weight.grad = None
+            moves.append(before.sub_(weight).norm())
+        return _norm(moves)
+
+
+def _norm(norms: list[Tensor]) -> float:
+    return float(torch.stack(norms).double().norm()) if norms else 0.0

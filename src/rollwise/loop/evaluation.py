@@ -1,0 +1,77 @@
+"""Scores the sampler's weights on held-out prompts."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from statistics import fmean
+
+from rollwise.config.schema import Config
+from rollwise.diagnosis.statistics import mean_interval, pass_at_k
+from rollwise.episodes import Grade, Group
+from rollwise.loop.rollouts import Rollouts, require_some_score, seed_of, training_options
+from rollwise.loop.summaries import scores_of
+from rollwise.records.format import Row
+from rollwise.tasks.data.prompts import PromptSet
+
+WAVE_EPISODES = 2048  # bounds the memory; whole waves keep the result independent of timing
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    source: str
+    scores: list[float]
+    right: int
+    cut_off: int
+
+    @classmethod
+    def of(cls, group: Group) -> "_Outcome":
+        right = sum(isinstance(grade, Grade) and grade.score.right for grade in group.grades)
+        cut_off = sum(episode.stop.cut_off for episode in group.episodes)
+        return cls(group.prompt.source, scores_of(group), right, cut_off)
+
+
+def evaluate(rollouts: Rollouts, prompts: PromptSet, config: Config, check: Callable[[], None]) -> Row:
+    """Each prompt has the same random streams at every step, so two evaluations differ by the weights alone."""
+    settings, options = config.eval, training_options(config.sampling)
+    options = replace(options, max_new_tokens=settings.max_new_tokens or options.max_new_tokens)
+    if settings.temperature is not None:
+        options = replace(options, distribution=replace(options.distribution, temperature=settings.temperature))
+
+    indexes = (index for source in prompts.sources for index in _chosen(prompts.rows_of(source), settings.max_prompts))
+    outcomes: list[_Outcome] = []
+    while wave := list(islice(indexes, max(1, WAVE_EPISODES // settings.samples))):
+        started = [
+            rollouts.start(index, prompts[index], settings.samples, options, seed_of(config.run.seed, "eval", index))
+            for index in wave
+        ]
+        groups = [rollouts.wait_for(pending, check) for pending in started]
+        if not outcomes:
+            require_some_score(groups)
+        outcomes += map(_Outcome.of, groups)
+
+    row = _figures("eval/", outcomes, settings.samples)
+    for source in prompts.sources if len(prompts.sources) > 1 else []:
+        row |= _figures(
+            f"eval/source/{source}/", [each for each in outcomes if each.source == source], settings.samples
+        )
+    return row
+
+
+def _chosen(indexes: Sequence[int], most: int | None) -> Sequence[int]:
+    """Files are often sorted by difficulty, so the first rows would not stand for the rest."""
+    return indexes if most is None or most >= len(indexes) else sorted(random.Random(0).sample(indexes, most))
+
+
+def _figures(prefix: str, outcomes: list[_Outcome], samples: int) -> Row:
+    row: Row = {}
+    if scored := [outcome for outcome in outcomes if outcome.scores]:
+        interval = mean_interval([fmean(outcome.scores) for outcome in scored])
+        row = {"score": interval.mean, "stderr": interval.stderr, "low": interval.low, "high": interval.high}
+    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
+        if chances := [pass_at_k(each.right, len(each.scores), k) for each in scored if len(each.scores) >= k]:
+            row[f"pass@{k}"] = fmean(chances)
+    row["truncated"] = fmean(outcome.cut_off for outcome in outcomes) / samples
+    row["failed"] = 1 - fmean(len(outcome.scores) for outcome in outcomes) / samples
+    row["prompts"] = len(outcomes)
+    return {prefix + name: value for name, value in row.items()}

@@ -1,0 +1,98 @@
+"""A step's metrics and rollout records, from its groups."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from rollwise.algorithm.lessons import Lesson, by_group
+from rollwise.algorithm.selection import Selection, known_scores
+from rollwise.config.schema import Config
+from rollwise.diagnosis.statistics import mean_interval
+from rollwise.episodes import Episode, Failure, Fate, Grade, Group
+from rollwise.loop.collector import Batch
+from rollwise.records.format import EpisodeRecord, GroupRecord, Row
+
+
+def scores_of(group: Group) -> list[float]:
+    return [grade.score.total for grade in group.grades if isinstance(grade, Grade)]
+
+
+def batch_metrics(batch: Batch, lessons: Sequence[Lesson], config: Config, by_source: bool) -> Row:
+    values: defaultdict[str, list[float]] = defaultdict(list)
+    for selection in batch.selections:
+        group = selection.group
+        for episode, grade, fate in zip(group.episodes, group.grades, selection.fates, strict=True):
+            for name, value in _generated(episode, grade, fate, group.prompt.source if by_source else None):
+                values[name].append(value)
+    for members in by_group(lessons):
+        lowest = min(lesson.score for lesson in members)
+        for lesson in members:
+            values["score/trained"].append(lesson.score)
+            values["reward/trained"].append(lesson.reward)
+            values["advantage/worst_positive"].append(lesson.score == lowest and lesson.advantage > 0)
+
+    groups = [selection.group for selection in batch.selections]
+    outcomes = [{score.right for score in known_scores(group, config)} for group in groups]
+    row: Row = {"step": batch.step} | {name: fmean(each) for name, each in sorted(values.items())}
+    row |= {
+        "length/max": max(values["length/mean"]),
+        "groups/generated": len(groups),
+        **{f"groups/{fate}": batch.count(fate) for fate in Fate},
+        "groups/right": outcomes.count({True}),
+        "groups/wrong": outcomes.count({False}),
+        "tokens/generated": sum(values["length/mean"]),
+        "tokens/trained": sum(lesson.episode.length for lesson in lessons),
+    }
+    if len(means := [fmean(scores) for scores in map(scores_of, groups) if scores]) > 1:
+        row["score/stderr"] = mean_interval(means).stderr
+    if lessons:
+        row["staleness/max"] = batch.step - 1 - min(lesson.episode.versions[0] for lesson in lessons)
+    return row
+
+
+def _generated(episode: Episode, grade: Grade | Failure, fate: Fate, source: str | None) -> Iterable[tuple[str, float]]:
+    yield "length/mean", episode.length
+    yield "truncated/share", episode.stop.cut_off
+    yield "empty/share", not episode.text.strip()
+    yield "failed/share", isinstance(grade, Failure)
+    yield from ((f"episodes/{each}", each is fate) for each in Fate)
+    if isinstance(grade, Grade):
+        yield "score/generated", grade.score.total
+        if not episode.stop.cut_off:
+            yield "score/finished", grade.score.total
+        if source is not None:
+            yield f"source/{source}/score", grade.score.total
+        yield from ((f"function/{name}", value) for name, value in {**grade.notes, **grade.score.parts}.items())
+
+
+def group_records(batch: Batch, lessons: Sequence[Lesson]) -> list[GroupRecord]:
+    taught = {(lesson.serial, lesson.member): lesson for lesson in lessons}
+    return [_group_record(batch.step, selection, taught) for selection in batch.selections]
+
+
+def _group_record(step: int, selection: Selection, taught: dict[tuple[int, int], Lesson]) -> GroupRecord:
+    group, prompt, episodes = selection.group, selection.group.prompt, []
+    for member, (episode, grade, fate) in enumerate(zip(group.episodes, group.grades, selection.fates, strict=True)):
+        versions = [episode.versions[0], episode.versions[-1]]
+        record = EpisodeRecord(
+            text=episode.text, length=episode.length, stop=episode.stop, versions=versions, fate=fate
+        )
+        if isinstance(grade, Grade):
+            record["score"], record["parts"] = grade.score.total, {**grade.notes, **grade.score.parts}
+        else:
+            record["error"] = grade.reason
+        if fate is Fate.TRAINED and (lesson := taught.get((group.serial, member))):
+            record["reward"], record["advantage"] = lesson.reward, lesson.advantage
+        episodes.append(record)
+    result = GroupRecord(
+        step=step,
+        serial=group.serial,
+        source=prompt.source,
+        row=prompt.row,
+        prompt=prompt.content,
+        fate=selection.fate,
+        episodes=episodes,
+    )
+    if prompt.answer is not None:
+        result["answer"] = str(prompt.answer)
+    return result

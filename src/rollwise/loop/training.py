@@ -1,0 +1,119 @@
+"""The one loop. It is synchronous when the collector may not run ahead, and asynchronous when it may."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from rollwise.algorithm.lessons import make_lessons
+from rollwise.config.schema import Config
+from rollwise.diagnosis.live import Watch
+from rollwise.errors import RollwiseError
+from rollwise.learning.learner import Learner
+from rollwise.loop import endings
+from rollwise.loop.driver import Driver
+from rollwise.loop.evaluation import evaluate
+from rollwise.loop.interrupt import Interrupt, InterruptedRunError
+from rollwise.loop.keeper import Keeper
+from rollwise.loop.listener import Listener
+from rollwise.loop.summaries import batch_metrics, group_records
+from rollwise.records.format import Row
+from rollwise.records.trackers import Trackers
+from rollwise.records.writing import Recorder
+from rollwise.tasks.data.prompts import PromptSet
+
+
+@dataclass
+class Loop:
+    config: Config
+    driver: Driver
+    learner: Learner
+    held_out: PromptSet | None
+    recorder: Recorder
+    keeper: Keeper
+    watch: Watch
+    trackers: Trackers
+    listener: Listener
+    interrupt: Interrupt
+    step: int  # the last that has ended, and the version of the weights
+    empty_steps: int
+    _between_steps: bool = True  # the weights, the optimizer and the records all stand at `step`
+
+    def run(self) -> endings.Ending:
+        try:
+            with self.driver:
+                self._evaluate_if_due(last=self._ending() is not None)
+                while (ending := self._ending()) is None:
+                    self._train_one_step()
+                    if self.keeper.is_due(self.step):
+                        self._save()
+                self._evaluate_if_due(last=True)
+        except (InterruptedRunError, RollwiseError):
+            if self._between_steps:
+                with suppress(RollwiseError if self.interrupt.signal is None else ()):  # the first error is the cause
+                    self._save()
+            raise
+        self._save()
+        return ending
+
+    def _train_one_step(self) -> None:
+        collector, began = self.driver.collector, time.perf_counter()
+        batch = self.driver.next_batch(self.interrupt.check)  # sample, score, drop cut-off, keep if scores differ
+        sampled = time.perf_counter()
+        lessons = make_lessons(batch.selections, self.config)  # shape, advantages
+
+        self._between_steps = False
+        try:
+            learned = self.learner.learn(lessons, batch.step, self.interrupt)
+        except InterruptedRunError:
+            self._between_steps = True  # raised only before the first update
+            raise
+        taught = time.perf_counter()
+        with self.driver.paused():
+            batch = collector.settle(batch, learned.unreached)
+            collector.rollouts.sampler.update(self.learner.policy.sampling_weights() if lessons else (), batch.step)
+
+        lessons = [lesson for lesson in lessons if lesson.serial not in learned.unreached]
+        row = batch_metrics(batch, lessons, self.config, len(collector.prompts.sources) > 1) | learned.metrics
+        self.recorder.add_groups(batch.step, group_records(batch, lessons))
+        row |= {
+            "time/sample": sampled - began,
+            "time/learn": taught - sampled,
+            "time/step": time.perf_counter() - began,
+        }
+        self.recorder.add_row(row)
+        self.step, self.empty_steps, self._between_steps = batch.step, 0 if lessons else self.empty_steps + 1, True
+
+        self.listener.stepped(row)
+        self._announce(row | self._evaluate_if_due(last=self.step == self.config.run.steps, announce=False))
+
+    def _evaluate_if_due(self, last: bool, announce: bool = True) -> Row:
+        every, rows = self.config.run.eval_every, self.recorder.rows
+        due = last or self.step == 0 or (every is not None and self.step % every == 0)
+        if self.held_out is None or not due or (rows and "eval/prompts" in rows[-1]):
+            return {}
+        began = time.perf_counter()
+        with self.driver.paused():
+            row = evaluate(self.driver.collector.rollouts, self.held_out, self.config, self.interrupt.check)
+        row = {"step": self.step} | row | ({"time/eval": time.perf_counter() - began} if self.step else {})
+        self.recorder.add_row(row)
+        self.listener.evaluated(row)
+        if announce:
+            self._announce(row)
+        return row
+
+    def _announce(self, row: Row) -> None:
+        self.trackers.log(row)
+        for finding in self.watch.observe(row):
+            self.listener.notice(str(finding))
+
+    def _ending(self) -> endings.Ending | None:
+        if self.config.run.stop_on_collapse and (since := self.watch.collapsed_since) is not None:
+            return endings.collapsed(self.step, since, self.keeper.last_healthy(self.watch.healthy_until))
+        if self.empty_steps >= self.config.batch.max_empty_steps:
+            return endings.starved(self.recorder.rows[-self.empty_steps :], self.config)
+        return endings.finished(self.step) if self.step >= self.config.run.steps else None
+
+    def _save(self) -> None:
+        with self.driver.paused():
+            position = self.driver.collector.position(self.step, self.empty_steps)
+        self.keeper.save(position, self.watch.healthy_until)

@@ -1,0 +1,76 @@
+"""The one place where text becomes tokens and tokens become text."""
+
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from rollwise.config.schema import DataSettings
+from rollwise.episodes import Message
+from rollwise.errors import InputError
+from rollwise.model.packing import Ids
+
+
+class Chat:
+    def __init__(self, tokenizer: Any, settings: DataSettings, end_tokens: frozenset[int]) -> None:
+        self.tokenizer = tokenizer
+        self.end_tokens = end_tokens
+        self.arguments = settings.chat_template_args
+        if settings.chat_template is not None:
+            # Set on the tokenizer, so that the saved model keeps the template that it was trained with.
+            tokenizer.chat_template = _read_template(settings.chat_template)
+        self.has_template = bool(tokenizer.chat_template)
+        self._check_arguments()
+
+    def encode(self, content: str | list[Message]) -> Ids:
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if self.has_template:
+            # A template writes its own special tokens; letting the tokenizer add them would double the BOS.
+            return tuple(self.tokenizer.encode(self.render(messages), add_special_tokens=False, verbose=False))
+        text = content if isinstance(content, str) else "".join(f"{turn['content']}\n\n" for turn in messages)
+        ids = self.tokenizer.encode(text, verbose=False)
+        if len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id:
+            del ids[0]
+        if len(ids) > 1 and ids[-1] == self.tokenizer.eos_token_id:  # some tokenizers close every text
+            del ids[-1]
+        return tuple(ids)
+
+    def render(self, messages: list[Message]) -> str:
+        # A prompt that ends with the assistant's words is the start of its answer.
+        begun = messages[-1]["role"] == "assistant"
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=not begun,
+                continue_final_message=begun,
+                **self.arguments,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"The chat template failed: {error}. Change the prompt or data.chat_template.") from error
+        return text
+
+    def decode(self, ids: Sequence[int]) -> str:
+        written = [token for token in ids if token not in self.end_tokens]
+        text: str = self.tokenizer.decode(written, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return text
+
+    def _check_arguments(self) -> None:
+        template = str(self.tokenizer.chat_template or "")
+        words = set("".join(c if c.isalnum() or c == "_" else " " for c in template).split())
+        for name in self.arguments:
+            if name not in words:
+                nearest = difflib.get_close_matches(name, words, n=1)
+                fix = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it, or set data.chat_template."
+                raise InputError(f"data.chat_template_args: the model's chat template does not use {name!r}. {fix}")
+
+
+def _read_template(template: str) -> str:
+    if "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"data.chat_template is neither a Jinja template nor a readable file: {error}") from error

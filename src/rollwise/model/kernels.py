@@ -1,0 +1,95 @@
+"""Chooses the device, the dtype and the matmul kernel for this machine."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rollwise.config.schema import ModelSettings
+from rollwise.errors import InputError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+CLEAR_WIN = 1.3  # a close race must not flip between two runs of the same settings
+DECODING_ROWS, LEARNING_ROWS = 32, 256
+
+
+@dataclass(frozen=True)
+class Kernels:
+    device: str
+    dtype: str
+    prepacked: bool  # the sampler's weights are laid out for oneDNN
+
+
+class PrepackedLinear(torch.nn.Module):
+    """A frozen linear layer in oneDNN's own layout, which is far quicker for the few rows of a decoding step."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.dtype, self.bias = weight.dtype, bias
+        self.load(weight)
+
+    def load(self, weight: Tensor) -> None:
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(self.dtype), DECODING_ROWS)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self.packed, self.bias, "none", [], "")
+        return output
+
+
+def choose_kernels(settings: ModelSettings) -> Kernels:
+    device = choose_device(settings.device)
+    if device != "cpu":
+        native = torch.cuda.get_device_capability(device) >= (8, 0)
+        return Kernels(
+            device, settings.dtype if settings.dtype != "auto" else "bfloat16" if native else "float32", False
+        )
+    if settings.dtype != "auto":  # nothing is timed, so the run repeats exactly
+        return Kernels(device, settings.dtype, can_prepack(settings.dtype))
+    return _time_cpu_kernels()
+
+
+def choose_device(wanted: str) -> str:
+    if wanted == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if wanted != "cpu" and (torch.device(wanted).index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"model.device is {wanted}, but torch sees {torch.cuda.device_count()} GPUs. Set model.device=auto."
+        )
+    return wanted
+
+
+@functools.cache
+def can_prepack(dtype: str) -> bool:
+    """The operators are private, and missing from some builds and some CPUs."""
+    ones = torch.ones(16, 16, dtype=DTYPES[dtype])
+    try:
+        return bool((PrepackedLinear(ones, None)(ones) == 16).all())
+    except (AttributeError, RuntimeError):
+        return False
+
+
+@functools.cache
+def _time_cpu_kernels() -> Kernels:
+    def seconds(dtype: str, count: int, prepacked: bool) -> float:
+        weight, rows = (torch.full((size, 576), 0.01, dtype=DTYPES[dtype]) for size in (1536, count))
+        layer = PrepackedLinear(weight, None) if prepacked else lambda rows: torch.nn.functional.linear(rows, weight)
+        return _best_time(lambda: layer(rows))
+
+    quicker = seconds("bfloat16", LEARNING_ROWS, False) * CLEAR_WIN < seconds("float32", LEARNING_ROWS, False)
+    dtype = "bfloat16" if quicker else "float32"
+    prepacked = (
+        can_prepack(dtype) and seconds(dtype, DECODING_ROWS, True) < seconds(dtype, DECODING_ROWS, False) * CLEAR_WIN
+    )
+    return Kernels("cpu", dtype, prepacked)
+
+
+def _best_time(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)

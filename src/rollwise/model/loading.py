@@ -1,0 +1,91 @@
+"""Reads a model's config, tokenizer and weights, and reports what goes wrong as bad input."""
+
+import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig
+
+from rollwise.config.schema import ModelSettings
+from rollwise.errors import InputError
+
+Model = Any  # a transformers causal language model; its classes share no useful static type
+
+
+@contextmanager
+def _reading(settings: ModelSettings, part: str) -> Iterator[dict[str, Any]]:
+    name = str(settings.name)
+    if (name.startswith((".", "/", "~")) or name.count("/") > 1) and not Path(name).expanduser().is_dir():
+        raise InputError(f"model.name: there is no folder {name}. Give a model's folder or its hub name.")
+    transformers.logging.disable_progress_bar()
+    try:
+        yield {
+            "pretrained_model_name_or_path": str(Path(name).expanduser()),
+            "revision": settings.revision,
+            "trust_remote_code": settings.trust_remote_code,
+        }
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # the hub, the file formats and each model raise types of their own
+        cause = " ".join(str(error).split())[:500].replace("`trust_remote_code=True`", "model.trust_remote_code=true")
+        raise InputError(f"model.name: could not load the {part} of {name}: {cause}") from error
+
+
+def load_config(settings: ModelSettings) -> PreTrainedConfig:
+    with _reading(settings, "config") as source:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(**source)
+        known = config.to_dict()
+    for key in settings.overrides:
+        if not hasattr(config, key):
+            nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+            raise InputError(f"model.overrides: {settings.name} has no setting {key!r}. Did you mean {nearest!r}?")
+    if settings.overrides:
+        with _reading(settings, "config, with model.overrides,"):
+            config = type(config).from_dict(known | settings.overrides)
+            config.name_or_path = str(settings.name)
+    return config
+
+
+def load_tokenizer(settings: ModelSettings) -> Any:
+    with _reading(settings, "tokenizer") as source:
+        tokenizer = AutoTokenizer.from_pretrained(**source)
+        if not tokenizer.encode("a 1", add_special_tokens=False):
+            raise ValueError("it has no tokenizer files")
+    return tokenizer
+
+
+def end_tokens(settings: ModelSettings, config: PreTrainedConfig, tokenizer: Any) -> frozenset[int]:
+    """Every id that the model, its generation config or its tokenizer declares as an end."""
+    declared = [tokenizer.eos_token_id, *(getattr(c, "eos_token_id", None) for c in (config, config.get_text_config()))]
+    try:
+        generation = GenerationConfig.from_pretrained(
+            Path(str(settings.name)).expanduser(), revision=settings.revision or "main"
+        )
+        declared.append(generation.eos_token_id)
+    except OSError:
+        pass  # many models have no generation config
+    return frozenset(i for ids in declared if ids is not None for i in ([ids] if isinstance(ids, int) else ids))
+
+
+def load_skeleton(settings: ModelSettings, config: PreTrainedConfig) -> Model:
+    """The model's shapes, with no weights and no memory."""
+    with _reading(settings, "architecture"), torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+
+
+def load_weights(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> Model:
+    with _reading(settings, "weights") as source:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            **source, config=config, dtype=dtype, output_loading_info=True
+        )
+        if report["missing_keys"]:
+            raise ValueError(f"it has no weights for {sorted(report['missing_keys'])[0]}, which would start at random")
+    # A head that is marked as tied but differs is loaded apart. Saving under the old mark would lose it.
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    # Dropout stays off for good: with it, the sampler and the learner would be different policies.
+    return model.to(device).eval()

@@ -1,0 +1,52 @@
+"""Low-rank adapters, through peft."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollwise.config.schema import Lora
+from rollwise.errors import InputError
+from rollwise.model.loading import Model
+
+Adapter = Any  # a peft.PeftModel; peft is imported only by runs that use it
+
+
+def add_adapter(model: Model, settings: Lora, seed: int) -> Adapter:
+    """Adapts the model in place, and freezes all but the adapter, which is in float32."""
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    head = model.get_output_embeddings()
+    layers = [
+        n for n, layer in model.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head
+    ]
+    for target in [] if isinstance(settings.targets, str) else settings.targets or [""]:
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            choices = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            raise InputError(f"model.lora.targets: {target!r} is not a linear layer to adapt. Choose from {choices}.")
+    config = peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,  # type: ignore[arg-type]
+        target_modules=settings.targets,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        try:
+            return peft.get_peft_model(model, config).eval()
+        except ValueError as error:
+            raise InputError(f"model.lora: {error} Name other layers in model.lora.targets.") from error
+
+
+def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
+    """Each adapted layer's weight with its adapter added, under the plain model's name."""
+    from peft.tuners.lora import LoraLayer
+
+    for name, layer in model.named_modules():
+        if isinstance(layer, LoraLayer):
+            with torch.no_grad():
+                merged = layer.get_delta_weight("default").add_(layer.get_base_layer().weight)  # type: ignore
+            yield f"{name}.weight", merged

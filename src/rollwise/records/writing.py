@@ -1,0 +1,100 @@
+"""Claims a run folder and writes its records."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rollwise.config.schema import Config
+from rollwise.config.yaml_text import write_yaml
+from rollwise.errors import InputError
+from rollwise.records.files import PARTIAL, clear_leftovers, replacing, sync, writing
+from rollwise.records.format import FORMAT, HEADER_KEY, GroupRecord, Header, Row, RunPaths
+from rollwise.records.reading import Run, numbered_steps, open_run, read_lines
+
+LOCK = ".rollwise-lock"
+LIBRARIES = ("rollwise", "torch", "transformers", "peft")
+
+
+@contextmanager
+def claim(root: Path) -> Iterator[Run | None]:
+    """Holds the folder against other processes, and gives the run that it holds already, if any."""
+    try:
+        _earlier_run(root)  # before the lock, which would leave a file in a stranger's folder
+        made = not root.exists()
+        root.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(root / LOCK, timeout=0)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another process is writing to {root}. Wait for it, or choose another run.dir.") from None
+    except OSError as error:
+        raise InputError(f"run.dir: cannot use {root}: {error.strerror}. Choose another folder.") from None
+    try:
+        yield _earlier_run(root)
+    finally:
+        if made and not RunPaths(root).config.exists():  # a run that was refused leaves nothing behind
+            with suppress(OSError):
+                (root / LOCK).unlink()
+                root.rmdir()
+        lock.release()
+
+
+def _earlier_run(root: Path) -> Run | None:
+    if not root.exists() or all(path.name in (LOCK, f"{PARTIAL}config.yaml") for path in root.iterdir()):
+        return None
+    try:
+        return open_run(root)
+    except InputError as error:
+        raise InputError(f"{error} Nothing in it was changed. To start a new run, choose another run.dir.") from None
+
+
+class Recorder:
+    def __init__(self, root: Path) -> None:
+        self.paths = RunPaths(root)
+        self.rows: list[Row] = []
+
+    def begin(self, config: Config, fingerprint: str, plan: dict[str, Any], step: int) -> list[str]:
+        """Takes the records back to the checkpoint at `step`. Returns the checkpoints that were left unfinished."""
+        self.rows = [row for row in read_lines(self.paths.metrics) if row["step"] <= step]
+        header = Header(
+            format=FORMAT, versions={name: version(name) for name in LIBRARIES}, data=fingerprint, plan=plan
+        )
+        with replacing(self.paths.config) as path:
+            path.write_text(write_yaml({HEADER_KEY: header} | config.model_dump(mode="json")), encoding="utf-8")
+        self._rewrite_metrics()
+        with writing(self.paths.root):
+            for later in numbered_steps(self.paths.rollouts, ".jsonl"):
+                if later > step:
+                    self.paths.rollouts_of(later).unlink()
+            clear_leftovers(self.paths.root)
+            clear_leftovers(self.paths.rollouts)
+            return clear_leftovers(self.paths.checkpoints)
+
+    def add_groups(self, step: int, groups: Iterable[GroupRecord]) -> None:
+        with replacing(self.paths.rollouts_of(step)) as path:
+            path.write_text("".join(json.dumps(group, default=str) + "\n" for group in groups), encoding="utf-8")
+
+    def add_row(self, row: Row) -> None:
+        """Figures for the step that was written last join its row."""
+        row = {name: value for name, value in row.items() if math.isfinite(value)}
+        if self.rows and self.rows[-1]["step"] == row["step"]:
+            self.rows[-1] |= row
+            self._rewrite_metrics()
+            return
+        self.rows.append(row)
+        with writing(self.paths.metrics), self.paths.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def sync(self) -> None:
+        """A checkpoint must not reach the disk before the rows that lead up to it."""
+        with writing(self.paths.metrics):
+            sync(self.paths.metrics)
+
+    def _rewrite_metrics(self) -> None:
+        with replacing(self.paths.metrics) as path:
+            path.write_text("".join(json.dumps(row) + "\n" for row in self.rows), encoding="utf-8")

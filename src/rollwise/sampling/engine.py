@@ -1,0 +1,69 @@
+"""The native sampler: continuous batching over a model in this process."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from rollwise.episodes import Episode
+from rollwise.model.chat import Chat
+from rollwise.sampling.choice import choose
+from rollwise.sampling.draft import Draft
+from rollwise.sampling.fast_runner import FastRunner
+from rollwise.sampling.plain_runner import PlainRunner
+from rollwise.sampling.protocol import Request, Weights
+from rollwise.sampling.replica import Replica
+
+
+class Runner(Protocol):
+    def admit(self, drafts: Iterable[Draft]) -> list[Draft]:
+        """The first drafts that fit in memory. What was cached for any other is dropped."""
+
+    def next_logits(self, drafts: list[Draft]) -> Tensor:
+        """For the admitted drafts, computing whatever of them is not cached."""
+
+    def clear(self) -> None:
+        """Frees the cache."""
+
+
+class NativeSampler:
+    def __init__(self, replica: Replica, chat: Chat, cache_tokens: int) -> None:
+        self.replica = replica
+        self.chat = chat
+        self.version = 0
+        network = replica.network
+        self.runner: Runner = FastRunner(network, cache_tokens) if network.fast else PlainRunner(network)
+        self.drafts: dict[Request, Draft] = {}  # oldest first, so a long episode never loses its place
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.drafts)
+
+    def submit(self, request: Request) -> None:
+        self.drafts[request] = Draft(request)
+
+    @torch.inference_mode()
+    def step(self) -> list[tuple[Request, Episode]]:
+        running = self.runner.admit(self.drafts.values())
+        logits = self.runner.next_logits(running)
+        ended, start = [], 0
+        for distribution, alike in groupby(running, lambda draft: draft.request.options.distribution):
+            drafts = list(alike)
+            draws = [draft.random.random() for draft in drafts]
+            tokens, logprobs = choose(logits[start : start + len(drafts)], distribution, draws)
+            start += len(drafts)
+            for draft, token, logprob in zip(drafts, tokens, logprobs, strict=True):
+                if episode := draft.add(token, logprob, self.version, self.chat):
+                    del self.drafts[draft.request]
+                    ended.append((draft.request, episode))
+        if not self.drafts:
+            self.runner.clear()  # the learner gets the memory
+        return ended
+
+    def update(self, weights: Weights, version: int) -> None:
+        # Unfinished episodes are read again by the new weights, so each token's log-prob is exactly its version's.
+        self.runner.clear()
+        self.replica.load(weights)
+        self.version = version

@@ -1,0 +1,46 @@
+"""What the loop asks of a sampler."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from rollwise.episodes import Episode
+from rollwise.model.distribution import Distribution
+from rollwise.model.packing import Ids
+
+Weights = Iterable[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Options:
+    distribution: Distribution
+    max_new_tokens: int
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One episode to sample. Requests with equal prompts share the work on it."""
+
+    prompt_ids: Ids
+    seed: int  # of this episode's own random stream
+    options: Options
+
+
+class Sampler(Protocol):
+    version: int
+
+    @property
+    def busy(self) -> bool:
+        """Whether `step` has work to do."""
+
+    def submit(self, request: Request) -> None:
+        """Queues a request. Earlier ones go first."""
+
+    def step(self) -> list[tuple[Request, Episode]]:
+        """Works for about one token, and returns the episodes that ended."""
+
+    def update(self, weights: Weights, version: int) -> None:
+        """Takes new weights between two steps. Nothing computed with the old ones is used again."""

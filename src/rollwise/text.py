@@ -1,0 +1,3 @@
+from rollwise.cli.text import plain
+
+__all__ = ["plain"]

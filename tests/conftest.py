@@ -1,0 +1,25 @@
+import functools
+import os
+
+import pytest
+
+# Tiny models gain nothing from threads, and lose much to them on a busy machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """Gives the folder of a tiny model of a family."""
+
+    @functools.cache
+    def make(family="llama", **changes):
+        from tests.tiny import save_model
+
+        return save_model(tmp_path_factory.mktemp(family), family, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(model_of):
+    return model_of("llama")

@@ -1,0 +1,101 @@
+"""The sampler and the learner against plain transformers, in float32."""
+
+import pytest
+import torch
+
+from tests.tiny import FAMILIES, OTHERS, Rig, assert_close, lessons_of, plain_logprobs, plain_model
+
+PROMPTS = ["0123456789 today 1?", "0123456789 today 22 abc?", "d"]
+PLAIN_PATH = {"gemma2", "lfm2", "mamba", "bloom"}
+
+
+def check(rig, model, **distribution):
+    episodes = rig.sample(PROMPTS, **distribution)
+    lessons = lessons_of(episodes)
+    expected = [plain_logprobs(model, episode, **distribution) for episode in episodes]
+    for episode, logprobs in zip(episodes, expected, strict=True):
+        assert_close(episode.logprobs, logprobs.detach())
+
+    from rollwise.learning.micro_batches import split
+
+    batches = split(lessons, rig.network, 4096)
+    learned = [batch.logprobs(rig.network, rig.learner.distribution, torch.float32).cut for batch in batches]
+    assert_close(torch.cat(learned).detach(), torch.cat(expected).detach())
+
+    loss = -sum(lesson.advantage * own.sum() for lesson, own in zip(lessons, expected, strict=True))
+    (loss / sum(episode.length for episode in episodes)).backward()
+    gradients = rig.gradients(lessons)
+    assert max(gradient.abs().max() for gradient in gradients.values()) > 0.01
+    for name, weight in model.named_parameters():
+        if weight.grad is not None:
+            assert_close(gradients[name], weight.grad)
+    assert rig.metrics["ratio/mean"] == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
+def test_logprobs_and_gradients_equal_plain_transformers(model_of, family):
+    rig = Rig(model_of(family))
+    assert rig.network.fast == (family not in PLAIN_PATH), rig.obstacle
+    check(rig, plain_model(model_of(family)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_so_do_prepacked_weights_a_small_cache_and_recomputed_activations(model_of, family):
+    check(Rig(model_of(family), prepacked=True, cache=150, micro=40, recompute=True), plain_model(model_of(family)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "bloom"])
+@pytest.mark.parametrize(
+    "distribution", [{"temperature": 0.6}, {"top_p": 0.8}, {"top_k": 5}, {"temperature": 1.4, "top_p": 0.7, "top_k": 9}]
+)
+def test_both_sides_of_the_ratio_use_the_same_distribution(model_of, family, distribution):
+    settings = {f"sampling.{name}": value for name, value in distribution.items()}
+    check(Rig(model_of(family), settings), plain_model(model_of(family)), **distribution)
+
+
+def test_gemma_3_with_a_vision_tower_takes_the_fast_path(tmp_path):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    from tests.tiny import GEMMA, SIZES, VOCABULARY, make_tokenizer
+
+    text = GEMMA | {"vocab_size": len(VOCABULARY), "initializer_range": 0.15, "pad_token_id": None}
+    config = Gemma3Config(
+        text_config=text, vision_config=SIZES | {"image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
+    )
+    torch.manual_seed(0)
+    Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    rig = Rig(str(tmp_path))
+    assert rig.network.fast, rig.obstacle
+    check(rig, plain_model(tmp_path))
+
+
+def test_a_model_whose_packed_logits_differ_takes_the_plain_path(tiny, monkeypatch):
+    from transformers import LlamaForCausalLM
+
+    forward = LlamaForCausalLM.forward
+
+    def sharper(self, input_ids, **arguments):
+        output = forward(self, input_ids, **arguments)
+        output.logits = output.logits * 1.01
+        return output
+
+    monkeypatch.setattr(LlamaForCausalLM, "forward", sharper)
+    rig = Rig(tiny)
+    assert "differ" in rig.obstacle
+    check(rig, plain_model(tiny))
+
+
+@pytest.mark.parametrize("lora", [None, True])
+def test_bfloat16_stays_close(tiny, lora):
+    rig = Rig(tiny, {"model.lora": lora, "algorithm.kl_coef": 0.1}, dtype="bfloat16")
+    assert rig.network.fast, rig.obstacle
+    assert {weight.dtype for weight in rig.policy.trained.values()} == {torch.float32}
+    assert rig.network.model.get_input_embeddings().weight.dtype == (torch.bfloat16 if lora else torch.float32)
+    episodes = rig.sample(PROMPTS)
+    for episode in episodes:
+        assert_close(episode.logprobs, plain_logprobs(plain_model(tiny), episode).detach(), 0.15)
+    metrics = rig.learn(lessons_of(episodes))
+    assert 0 < metrics["mismatch/kl"] < 0.002
+    assert metrics["kl/reference"] < 1e-6
+    assert metrics["update_norm"] > 0

@@ -1,0 +1,167 @@
+"""Tiny random models with a character tokenizer, and what plain transformers says about them."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from rollwise.algorithm.lessons import Lesson
+from rollwise.config.loading import load
+from rollwise.episodes import Episode, Stop
+from rollwise.learning.learner import Learner
+from rollwise.model import loading
+from rollwise.model.chat import Chat
+from rollwise.model.distribution import Distribution
+from rollwise.model.fast_path import choose_path
+from rollwise.model.kernels import DTYPES, Kernels
+from rollwise.model.memory import Sizes
+from rollwise.model.policy import Policy
+from rollwise.sampling.engine import NativeSampler
+from rollwise.sampling.protocol import Options, Request
+from rollwise.sampling.replica import Replica
+
+SPECIALS = ["<unk>", "<s>", "</s>", "<end>"]
+BOS, EOS, SECOND_EOS = 1, 2, 3
+VOCABULARY = [*SPECIALS, *"0123456789abcdtoy :?\n", "to", "da", "day", "today"]
+TEMPLATE = (
+    "{{ bos_token }}{% for turn in messages %}{{ turn.role[0] }}:{{ turn.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% if enable_thinking is defined and not enable_thinking %}00{% endif %}{% endif %}"
+)
+SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = SIZES | {"num_key_value_heads": 2, "max_position_embeddings": 512}
+GEMMA = GROUPED | {"head_dim": 16, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "llama": GROUPED | {"tie_word_embeddings": True},
+    "qwen2": GROUPED | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen3": GROUPED | {"head_dim": 16},
+    "mistral": GROUPED | {"sliding_window": 6},
+    "gemma3_text": GEMMA | {"final_logit_softcapping": 2.0},
+}
+OTHERS = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "granite": GROUPED | {"logits_scaling": 4.0},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.0},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+}
+
+
+def make_tokenizer(template=TEMPLATE):
+    merges = [("t", "o"), ("d", "a"), ("da", "y"), ("to", "day")]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(VOCABULARY)}, merges, unk_token="<unk>"))
+    core.decoder = decoders.Fuse()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        extra_special_tokens=["<end>"],
+        chat_template=template,
+    )
+
+
+def save_model(folder, family="llama", template=TEMPLATE, **changes):
+    """The weights are spread widely enough that a wrong mask or position shows in the logits."""
+    ids = {"vocab_size": len(VOCABULARY), "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    config = AutoConfig.for_model(family, **ids | {"initializer_range": 0.15} | (FAMILIES | OTHERS)[family] | changes)
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    model.generation_config.eos_token_id = [EOS, SECOND_EOS]
+    model.save_pretrained(folder)
+    make_tokenizer(template).save_pretrained(folder)
+    return str(folder)
+
+
+def plain_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+def plain_logprobs(model, episode, temperature=1.0, top_p=1.0, top_k=0):
+    """By the plain forward pass and transformers' own cuts, with the sampled token always kept."""
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    ids = torch.tensor([episode.prompt_ids + episode.token_ids])
+    logits = model(input_ids=ids).logits[0, len(episode.prompt_ids) - 1 : -1] / temperature
+    tokens = torch.tensor(episode.token_ids)[:, None]
+    cut = logits.detach()
+    if top_k:
+        cut = TopKLogitsWarper(top_k)(None, cut)
+    if top_p < 1:
+        cut = TopPLogitsWarper(top_p)(None, cut)
+    kept = cut.isfinite().scatter(1, tokens, True)
+    return logits.masked_fill(~kept, -torch.inf).log_softmax(-1).gather(1, tokens)[:, 0]
+
+
+class Rig:
+    """A sampler and a learner on one model, with no loop."""
+
+    def __init__(
+        self, folder, settings=None, *, dtype="float32", prepacked=False, cache=2**16, micro=2**12, recompute=False
+    ):
+        self.config = config = load({"model.name": folder, "sampling.max_new_tokens": 200} | (settings or {})).config
+        model_config, tokenizer = loading.load_config(config.model), loading.load_tokenizer(config.model)
+        self.chat = Chat(tokenizer, config.data, loading.end_tokens(config.model, model_config, tokenizer))
+        stored = DTYPES[dtype] if config.model.lora else torch.float32
+        self.network, self.obstacle = choose_path(
+            loading.load_weights(config.model, model_config, stored, torch.device("cpu"))
+        )
+        self.sampler = NativeSampler(Replica(self.network, Kernels("cpu", dtype, prepacked)), self.chat, cache)
+        self.policy, self.notices = Policy(self.network, config.model.lora, 0), []
+        self.learner = Learner(self.policy, config, DTYPES[dtype], Sizes(cache, micro, recompute), self.notices.append)
+
+    def submit(self, prompts, size=3, limit=20, stop=(), seed=0, **distribution):
+        options = Options(Distribution(**distribution), limit, stop)
+        prompts = [prompt for prompt in prompts for _ in range(size)]
+        requests = [Request(self.chat.encode(prompt), seed + index, options) for index, prompt in enumerate(prompts)]
+        for request in requests:
+            self.sampler.submit(request)
+        return requests
+
+    def finish(self):
+        ended = {}
+        while self.sampler.busy:
+            ended.update(self.sampler.step())
+        return ended
+
+    def sample(self, prompts, **options):
+        requests = self.submit(prompts, **options)
+        ended = self.finish()
+        return [ended[request] for request in requests]
+
+    def learn(self, lessons, step=1):
+        from rollwise.loop.interrupt import Interrupt
+
+        return self.learner.learn(lessons, step, Interrupt()).metrics
+
+    def gradients(self, lessons):
+        """Those of the step's first update, which is not made."""
+        seen = []
+
+        def keep(lr, norm):
+            seen.append(
+                {name: weight.grad.clone() for name, weight in self.policy.trained.items() if weight.grad is not None}
+            )
+            return 0.0
+
+        self.learner.optimizer.step = keep
+        self.metrics = self.learn(lessons)
+        return seen[0]
+
+
+def lessons_of(episodes, size=3):
+    return [
+        Lesson(episode, [1.0, -0.7, 0.4, -1.3][index % 4], 0.0, 0.0, index // size, index % size)
+        for index, episode in enumerate(episodes)
+    ]
+
+
+def episode_of(prompt, tokens, logprobs=None, sampled=None, stop=Stop.EOS, text="x"):
+    count = len(tokens)
+    logprobs, sampled = tuple(logprobs or [-3.0] * count), tuple(sampled or [True] * count)
+    return Episode(tuple(prompt), tuple(tokens), logprobs, (0,) * count, sampled, stop, text)
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    torch.testing.assert_close(torch.as_tensor(got), expected, atol=tolerance, rtol=0)
