@@ -165,7 +165,8 @@ def test_python_booleans_and_numbers_are_not_each_other():
     [
         ("run:\n  steps: 1\n  steps: 2\n", "line 3: 'steps' was already given on line 2"),
         ("run: {steps: 1}\nrun.steps: 2\n", "run.steps is given twice"),
-        ("run:\n\tsteps: 1\n", "line 2.*spaces"),
+        ("run:\n\tsteps: 1\neval:\n  samples: 2\n", "line 2.*spaces"),
+        ("\n```yaml\nrun: {}\nrun: {}\n```\n", "line 4: 'run' was already given on line 3"),
         ("run: {steps: 1}\n---\nrun: {seed: 1}\n", "second document"),
         ("run: !!python/object:os.getcwd {}\n", "tag"),
         ("run: &a {steps: *a}\n", "refers to itself"),
@@ -187,6 +188,23 @@ def test_a_file_from_windows_with_anchors(file, encoding):
     text = "---\r\neval: &shared {temperature: 0.5}\r\nsampling:\r\n  <<: *shared\r\nrun: {dir: café}\r\n---\r\n"
     config = load(file(text.encode(encoding))).config
     assert (config.sampling.temperature, config.run.dir) == (0.5, "café")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```yaml\r\nrun:\r\n  dir: a\xa0b\r\n```\r\n",
+        "run:\n\tdir: a\xa0b\n",
+        "run:\n\xa0\xa0dir:\xa0a\xa0b\n",
+    ],
+)
+def test_pasted_layout_is_read_and_values_are_untouched(file, text):
+    assert load(file(text)).config.run.dir == "a\xa0b"
+
+
+def test_block_text_keeps_its_white_space(file):
+    config = load(file("data:\n  system_prompt: |\n    Note:\xa0a\n    \tb\n")).config
+    assert config.data.system_prompt == "Note:\xa0a\n\tb\n"
 
 
 def test_a_recipe_is_found_by_name_even_beside_a_folder_of_that_name(tmp_path, monkeypatch):

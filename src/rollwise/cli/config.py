@@ -14,7 +14,7 @@ from rollwise.config.yaml_text import write_yaml
 Arguments = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[CONFIG] [KEY=VALUE]...",
+        metavar="CONFIG KEY=VALUE",
         help="A YAML file or a built-in recipe's name, then settings such as optimizer.lr=1e-5.",
         show_default=False,
     ),

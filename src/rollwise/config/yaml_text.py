@@ -20,6 +20,9 @@ _PLAIN_TAG = "plain"
 _STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d{0,30}(_\d{1,30})*)")
 _DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+_FENCED = re.compile(r"(?P<before>\s*```\w* *\r?\n)(?P<inside>.*)\n```", re.DOTALL)
+_BLOCK_TEXT = re.compile(r"[:-] [|>][-+\d]*[ \r]*(#.*)?$", re.MULTILINE)
+_LAYOUT = re.compile(r"^[ \t\xa0-]*([\w.]+\xa0?:[ \xa0]+)?", re.MULTILINE)  # what comes before a line's value
 
 
 class Plain(str):
@@ -61,7 +64,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES:,} bytes, too large for settings. Give data as data.train=FILE.")
-    tree = parse_yaml(_decode(content, path), str(path))
+    tree = parse_yaml(_as_meant(_decode(content, path)), str(path))
     if not isinstance(tree, dict):
         fault = "is empty" if tree is None else "does not hold settings"
         raise InputError(f"{path} {fault}. It needs lines such as `optimizer: {{lr: 1e-5}}`.")
@@ -93,11 +96,25 @@ def _decode(content: bytes, path: Path) -> str:
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
+def _as_meant(text: str) -> str:
+    """Undoes what pasting and editors do to the layout, where it has one reading. Line numbers stay."""
+    if fenced := _FENCED.fullmatch(text.rstrip()):
+        text = "\n" * fenced["before"].count("\n") + fenced["inside"] + "\n"
+    if _BLOCK_TEXT.search(text):  # its white space is the user's text
+        return text
+    text = _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text)
+    if re.search(r"^\t* +[^\s#]", text, re.MULTILINE):  # beside spaces, a tab's width is a guess
+        return text
+    return re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
+
+
 def _advice(error: yaml.MarkedYAMLError) -> str:
     if isinstance(error, _Fault):
         return ""
     if "'\\t'" in str(error.problem):
         return " Use spaces in place of tabs."
+    if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+        return " Replace the no-break spaces in it with plain ones."
     if "escape" in str(error.problem):
         return " Put text that holds a backslash in single quotes."
     return " Check the indentation and brackets, and put text that holds `: `, `#` or a bracket in quotes."

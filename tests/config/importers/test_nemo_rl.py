@@ -71,6 +71,7 @@ def test_an_override_stands_in_for_what_cannot_be_resolved(nemo):
         ),
         ("grpo: {normalize_rewards: true, adv_estimator: {normalize_rewards: false}}", {"algorithm.scale": "none"}),
         ("loss_fn: {disable_ppo_ratio: true, ratio_clip_max: 0.5}", {"algorithm.loss": "reinforce"}),
+        ("policy: {optimizer: {kwargs: {lr: '0.1', eps: '1e-8'}}, is_vlm: 'false'}", {"optimizer.lr": 0.1}),
         ("loss_fn: {use_cispo: true, ratio_clip_max: 5}", {"algorithm.loss": "cispo", "algorithm.clip_high": 5}),
         (
             "loss_fn: {use_importance_sampling_correction: true, truncated_importance_sampling_type: icepop,"

@@ -10,6 +10,7 @@ from rollwise.config.importers.peer_file import PeerFile
 from rollwise.config.keys import FIELDS, likeness
 from rollwise.config.layers import Layer, layer_of, stack
 from rollwise.config.values import number_value, shown, truth
+from rollwise.config.yaml_text import Plain
 from rollwise.errors import InputError
 
 Fate = Literal["read", "infrastructure", "off"]
@@ -90,6 +91,8 @@ class Conversion:
     def lack(self, key: str, reason: str, *lifted_by: str, harmless: tuple[Any, ...] = ()) -> None:
         """A feature that we do not have. It blocks training unless it is empty or has a `harmless` value."""
         value = self.get(key)
+        if value not in harmless:
+            value = unquoted(value)
         if _is_off(value):
             self._fates |= dict.fromkeys(self._keys(key), "off")
         elif value not in harmless:
@@ -161,6 +164,11 @@ class Conversion:
             if self._fates[key] == fate
         )
         yield from dict.fromkeys(names)
+
+
+def unquoted(value: Any) -> Any:
+    """A number or truth value, even if it was quoted or came from the environment as text."""
+    return Plain(value).guess() if isinstance(value, str) else value
 
 
 def _sections(key: str) -> list[str]:

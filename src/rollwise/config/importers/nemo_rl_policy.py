@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollwise.config.importers.conversion import Conversion
+from rollwise.config.importers.conversion import Conversion, unquoted
 from rollwise.config.values import shown
 
 _MEGATRON = "policy.megatron_cfg"
@@ -85,7 +85,7 @@ def _torch_optimizer(nemo: Conversion) -> None:
     if stages and (steps := _warmup_steps(stages[0])):
         nemo.set("optimizer.warmup_steps", steps)
         _note_warmup(nemo)
-        stages = [stage for stage in stages[1:] if stage != {"milestones": [steps]}]
+        stages = stages[1:]
     if not all(_is_constant(stage) for stage in stages):
         reason = "only a linear warm-up and then a constant rate are converted"
         nemo.block("policy.scheduler", reason, "optimizer.schedule")
@@ -93,7 +93,8 @@ def _torch_optimizer(nemo: Conversion) -> None:
 
 def _stage_arguments(stage: Any, scheduler: str) -> dict[str, Any]:
     matches = isinstance(stage, dict) and stage.get("name") == f"torch.optim.lr_scheduler.{scheduler}"
-    return stage["kwargs"] if matches and isinstance(stage.get("kwargs"), dict) else {}
+    arguments = stage["kwargs"] if matches and isinstance(stage.get("kwargs"), dict) else {}
+    return {name: unquoted(value) for name, value in arguments.items()}
 
 
 def _warmup_steps(stage: Any) -> Any:
@@ -112,7 +113,7 @@ def _is_constant(stage: Any) -> bool:
 
 def _note_warmup(nemo: Conversion) -> None:
     if nemo.ours("optimizer.warmup_steps"):
-        nemo.note("The warm-up differs: the rate rises from near zero, whatever the file's starting rate.")
+        nemo.note("The warm-up differs: the rate starts at lr / warmup_steps, whatever the file's starting rate.")
 
 
 def _megatron_optimizer(nemo: Conversion) -> None:
