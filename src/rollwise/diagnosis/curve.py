@@ -53,7 +53,10 @@ class Curve:
 
     @cached_property
     def start(self) -> Level:
-        return self.level(slice(len(self.series.start)))
+        """Over as many steps as the end, unless the very first ones were clearly different."""
+        first, wide = self.level(slice(len(self.series.start))), self.level(slice(len(self.series.end)))
+        steady = len(self.series.end) > thresholds.MIN_WINDOW and abs((wide - first).z) < Z_95
+        return wide if steady else first
 
     @cached_property
     def end(self) -> Level:
@@ -112,6 +115,9 @@ class Curve:
     def _last_good(self) -> int:
         best, floor, first = self._best
         bar = min(floor, best - thresholds.HEALTHY_FALL * self.scale(best)) - _ROUNDING
+        # A dip from which the score has recovered is forgotten.
+        good = np.flatnonzero(trailing_sums(self.values[first:] - bar, thresholds.RECOVERY_STEPS) >= 0)
+        first += max(0, int(good[-1]) + 1 - thresholds.RECOVERY_STEPS) if len(good) else 0
         return first + int(np.argmax(np.cumsum(self.values[first:] - bar)))
 
 

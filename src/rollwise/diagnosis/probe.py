@@ -75,8 +75,8 @@ def assess(
 
     row = {
         "step": 0,
-        "score/generated": score and score.mean,
-        "score/stderr": score and score.stderr,
+        "score/generated": score.mean if score else None,
+        "score/stderr": score.stderr if score else None,
         "truncated/share": cut_off,
         "failed/share": failed,
         "empty/share": fmean(not episode["text"].strip() for episode in episodes),

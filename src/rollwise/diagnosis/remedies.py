@@ -3,7 +3,6 @@
 import json
 import shlex
 from collections.abc import Mapping
-from functools import reduce
 
 from rollwise.config.schema import BatchSettings, Config, OptimizerSettings, RewardFunction
 from rollwise.diagnosis import thresholds
@@ -35,7 +34,8 @@ def less_shaping(config: Config) -> str:
     changes: dict[str, object] = {}
     if config.reward.overlong:
         changes["reward.overlong.penalty"] = config.reward.overlong.penalty / 4
-    if any(map(_is_shaping, config.reward.functions)):
+    # The list can only be set whole, and arguments may hold a key that a shared report must not show.
+    if any(map(_is_shaping, config.reward.functions)) and not any(each.args for each in config.reward.functions):
         changes["reward.functions"] = [
             function.model_dump(exclude_defaults=True)
             | ({"weight": function.weight / 4} if _is_shaping(function) else {})
@@ -96,7 +96,7 @@ def stop_sooner(config: Config, best_step: int) -> str:
 
 
 def _is_shaping(function: RewardFunction) -> bool:
-    return function.name == "format" if function.shaping is None else function.shaping
+    return function.name == "think_format" if function.shaping is None else function.shaping
 
 
 def _fifth_of_limit(config: Config) -> int:
@@ -112,10 +112,14 @@ def _filter_on_score(config: Config) -> str:
 def _settings(config: Config, changes: Mapping[str, object]) -> str:
     """Those of the changes that differ from the run's settings, as words for a shell."""
     return " ".join(
-        f"{key}={shlex.quote(_written(value))}"
-        for key, value in changes.items()
-        if value != reduce(lambda section, name: getattr(section, name, None), key.split("."), config)
+        f"{key}={shlex.quote(_written(value))}" for key, value in changes.items() if value != _setting(config, key)
     )
+
+
+def _setting(section: object, key: str) -> object:
+    for name in key.split("."):
+        section = getattr(section, name, None)
+    return section
 
 
 def _written(value: object) -> str:

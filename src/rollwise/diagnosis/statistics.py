@@ -26,10 +26,11 @@ def mean_interval(per_prompt_means: Sequence[float]) -> Interval:
     squares = math.fsum((value - mean) ** 2 for value in per_prompt_means)
     stderr = math.sqrt(squares / (count - 1) / count) if count > 1 else 0.0
     if all(0 <= value <= 1 for value in per_prompt_means):
-        # The observed squares stand in for Wilson's n·p·(1 - p), which they equal when every score is 0 or 1.
-        centre = (count * mean + Z_95**2 / 2) / (count + Z_95**2)
-        half = Z_95 * math.sqrt(squares + Z_95**2 / 4) / (count + Z_95**2)
-        return Interval(mean, stderr, max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)))
+        # Means of several answers spread less than scores of 0 and 1 do, for which the two pulls give one interval.
+        # The full pull allows for prompts unlike any seen; the lesser keeps the other end from closing in on the mean.
+        dispersion = squares / (count * mean * (1 - mean)) if 0 < mean < 1 else 1.0
+        ends = [end for pull in (1.0, dispersion) for end in _wilson(count, mean, squares, pull)]
+        return Interval(mean, stderr, max(0.0, min(mean, *ends)), min(1.0, max(mean, *ends)))
     half = _t_quantile(0.025, count - 1) * stderr if count > 1 else 0.0
     return Interval(mean, stderr, mean - half, mean + half)
 
@@ -51,6 +52,13 @@ def t_tail(t: float, freedom: int) -> float:
         term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
     inside = (angle + math.sin(angle) * series) * 2 / math.pi if odd else math.sin(angle) * series
     return (1 - inside) / 2
+
+
+def _wilson(count: int, mean: float, squares: float, pull: float) -> tuple[float, float]:
+    imagined = pull * Z_95**2  # prompts, half of them right
+    centre = (count * mean + imagined / 2) / (count + imagined)
+    half = Z_95 * math.sqrt(squares + pull * imagined / 4) / (count + imagined)
+    return centre - half, centre + half
 
 
 def _t_quantile(tail: float, freedom: int) -> float:

@@ -36,6 +36,7 @@ CLEAR_RISE = 0.3
 DEGRADING_FALL = 0.2
 COLLAPSE_FALL = 0.5
 HEALTHY_FALL = 0.1
+RECOVERY_STEPS = 10
 MIN_COLLAPSE = 0.1  # in points of a score within [0, 1]
 MASTERED_SCORE = 0.8
 MASTERED_GROUPS = 0.7  # share of groups that are all right

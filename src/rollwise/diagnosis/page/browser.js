@@ -21,7 +21,7 @@ function groupView(group, open) {
     element("strong", "", `step ${group.step}`),
     badge(group.fate),
     mean && element("span", "note", mean),
-    element("span", "opening", group.prompt.slice(group.prompt.lastIndexOf("\nuser: ") + 1).slice(0, 200)),
+    element("span", "opening", group.prompt.split(/^user: /m).at(-1).slice(0, 200)),
   );
   const prompt = passage("", `prompt (${group.place})`, group.prompt);
   const answer = group.answer && passage("", "reference answer", group.answer);

@@ -1,8 +1,10 @@
 """The metrics as the report plots them: averaged down to a bounded number of points."""
 
+import json
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rollwise.config.schema import Config
 from rollwise.diagnosis.case import Case
@@ -66,7 +68,11 @@ def setting_differences(runs: list[Run]) -> dict[str, list[str]]:
 def _by_key(config: Config) -> dict[str, str]:
     # Reports get passed around, and a reward function's arguments may hold a key.
     sections = config.model_dump(mode="json", exclude={"reward": {"functions": {"__all__": {"args"}}}})
-    return {f"{section}.{key}": str(value) for section, values in sections.items() for key, value in values.items()}
+    return {
+        f"{section}.{key}": value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for section, values in sections.items()
+        for key, value in values.items()
+    }
 
 
 def _score(curve: Curve, points: int) -> dict[str, Any]:
@@ -105,7 +111,7 @@ def _line(series: Series, points: int) -> dict[str, Any]:
     return {"x": steps.round().astype(int).tolist(), "y": _rounded(values)}
 
 
-def _bucket_starts(count: int, points: int) -> np.ndarray[Any, np.dtype[np.int64]]:
+def _bucket_starts(count: int, points: int) -> NDArray[np.int64]:
     return np.linspace(0, count, min(count, points), endpoint=False).astype(np.int64)
 
 

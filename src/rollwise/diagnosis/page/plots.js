@@ -8,7 +8,7 @@ function plot(parent, title, traces, layout = {}) {
   parent.append(element("div", "card", title && element("h3", "", title), traces.length ? area : nothingYet()));
   if (!traces.length) return;
   const whole = {
-    margin: { l: 8, r: 8, t: 8, b: 8 },
+    margin: { l: 8, r: 14, t: 8, b: 8, pad: 3 },
     font: { family: "system-ui, sans-serif", size: 12, color: "#5d6879" },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
     showlegend: true,
@@ -58,14 +58,11 @@ function scoreTraces(run) {
 
 function plotScore() {
   const traces = report.runs.flatMap(scoreTraces);
-  // Faults that began at one step share a mark.
-  const marks = report.runs.flatMap((run) =>
-    [...new Set(run.diagnosis.findings.map((finding) => finding.step))].map((step) => ({ run, step })),
-  );
-  const shapes = marks.map(({ run, step }) => {
-    const ids = run.diagnosis.findings.filter((finding) => finding.step === step).map((finding) => finding.id);
+  const faulty = report.runs.filter((run) => run.diagnosis.findings.length);
+  const shapes = faulty.map((run) => {
+    const { id, step } = run.diagnosis.findings[0];
     const color = comparing ? run.colour : "#b92d2d";
-    const text = { text: ids.join(", "), textposition: "end", textangle: -90, xanchor: "right", yanchor: "top" };
+    const text = { text: id, textposition: "end", textangle: -90, xanchor: "right", yanchor: "top" };
     const place = { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1 };
     return { ...place, line: { color, width: 1, dash: "dot" }, label: { ...text, font: { color, size: 11 } } };
   });

@@ -1,0 +1,131 @@
+import shlex
+
+import numpy as np
+import pytest
+
+from rollwise.config.loading import load
+from rollwise.diagnosis import remedies
+from rollwise.diagnosis.case import Case
+from rollwise.diagnosis.checks.every import find_faults
+from rollwise.diagnosis.doctor import diagnose
+from rollwise.diagnosis.findings import CAUSES_FIRST
+from rollwise.diagnosis.series import History
+from tests.diagnosis.simulator import FAULTY, HEALTHY, Scenario, after, ramp
+
+SEEDS = range(100, 104)
+
+
+def examine(scenario, seed=100):
+    case = Case(scenario.config, scenario.dtype, History(scenario.rows(seed)))
+    return case.verdict, find_faults(case)
+
+
+def applied(config, remedy):
+    return load(config.model_dump(mode="json"), shlex.split(remedy)).config
+
+
+def test_every_fault_is_simulated():
+    assert {name.split("/")[0] for name in FAULTY} == set(CAUSES_FIRST)
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_the_first_finding_is_the_fault_and_each_remedy_changes_real_settings(name):
+    scenario = FAULTY[name]
+    for seed in SEEDS:
+        _, findings = examine(scenario, seed)
+        assert findings[0].id == name.split("/")[0]
+    for finding in findings:
+        assert applied(scenario.config, finding.remedy) != scenario.config
+        assert "nan" not in str(finding).split()
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_run_is_learning_with_no_finding(name):
+    assert [examine(HEALTHY[name], seed) for seed in SEEDS] == [("learning", [])] * len(SEEDS)
+
+
+def noisy_curve(rng, means, drift=0.0, memory=0.0):
+    """Rows of 8 groups of 8, with autocorrelated noise on top that the stated standard error does not show."""
+    wander = rng.normal(0, drift, len(means))
+    for step in range(1, len(means)):
+        wander[step] = memory * wander[step - 1] + (1 - memory**2) ** 0.5 * wander[step]
+    chance = np.clip(means + wander, 0.01, 0.99)[:, None]
+    groups = rng.binomial(8, rng.beta(3 * chance, 3 * (1 - chance), (len(means), 8))) / 8
+    figures = zip(groups.mean(1), groups.std(1, ddof=1) / 8**0.5, strict=True)
+    rows = [
+        {"step": step, "score/generated": mean, "score/stderr": stderr, "groups/generated": 8}
+        for step, (mean, stderr) in enumerate(figures, start=1)
+    ]
+    return Case(Scenario().config, "float32", History(rows))
+
+
+@pytest.mark.parametrize(("drift", "memory"), [(0, 0), (0.08, 0.5), (0.05, 0.8)])
+@pytest.mark.parametrize("steps", [8, 30, 80, 400])
+def test_a_flat_curve_is_seldom_called_learning(steps, drift, memory):
+    rng = np.random.default_rng(steps)
+    verdicts = [noisy_curve(rng, np.full(steps, 0.35), drift, memory).verdict for _ in range(200)]
+    assert verdicts.count("learning") <= 10
+    assert verdicts.count("flat" if steps >= 20 else "too_early") >= 180
+
+
+@pytest.mark.parametrize(
+    ("means", "verdict"),
+    [
+        (np.linspace(0.25, 0.65, 40), "learning"),
+        (np.linspace(0.3, 0.35, 3000), "learning"),
+        (np.minimum(np.linspace(0.25, 70, 3000), 0.95), "learning"),  # all in the first hundredth of the run
+        (np.linspace(0.6, 0.25, 60), "degrading"),
+        (np.r_[np.linspace(0.2, 0.9, 30), np.linspace(0.9, 0.35, 10), np.full(10, 0.35)], "degrading"),
+    ],
+)
+def test_a_real_change_is_seen(means, verdict):
+    rng = np.random.default_rng(1)
+    assert [noisy_curve(rng, means).verdict for _ in range(10)].count(verdict) >= 9
+
+
+def test_held_out_scores_count():
+    assert examine(Scenario(held_out=ramp(0.2, 0.6, 0, 50)))[0] == "learning"
+    verdict, findings = examine(Scenario(score=ramp(0.3, 0.9, 1, 50), held_out=ramp(0.5, 0.1, 0, 50)))
+    assert (verdict, findings[0].id) == ("degrading", "overfit")
+
+
+@pytest.mark.parametrize(
+    ("scenario", "began"),
+    [
+        (Scenario(failed=after(31, 0, 0.6)), 31),
+        (Scenario(cut_off=after(21, 0.01, 0.4)), 21),
+        (Scenario(metrics={"mismatch/kl": after(12, 1e-9, 0.1)}), 12),
+        (Scenario(score=after(25, 0.8, 0.02)), 25),
+    ],
+)
+def test_a_finding_says_where_it_began(scenario, began):
+    assert examine(scenario)[1][0].step == pytest.approx(began, abs=1)
+
+
+def test_a_fault_that_the_run_outgrew_is_not_reported():
+    outgrown = Scenario(score=ramp(0.01, 0.7, 10, 50), cut_off=ramp(0.5, 0, 1, 20), failed=after(5, 0.5, 0))
+    assert examine(outgrown) == ("learning", [])
+
+
+def test_lag_is_not_taken_for_mismatch_nor_mismatch_for_lag():
+    assert [finding.id for finding in examine(FAULTY["stale"])[1]] == ["stale"]
+    assert [finding.id for finding in examine(FAULTY["mismatch/lagging"])[1]] == ["mismatch"]
+
+
+def test_partial_credit_is_not_too_hard():
+    """No answer reaches 1, so every group is all wrong, and yet their scores differ."""
+    rows = [row | {"groups/wrong": 8, "groups/right": 0} for row in HEALTHY["unfiltered"].rows()]
+    assert find_faults(Case(HEALTHY["unfiltered"].config, "float32", History(rows))) == []
+
+
+def test_remedies_come_from_the_runs_own_settings():
+    assert examine(FAULTY["truncation"])[1][0].remedy == "sampling.max_new_tokens=128"
+    assert examine(FAULTY["stale"])[1][0].remedy == "run.max_staleness=4"
+    config = Scenario(settings={"reward": {"functions": [{"name": "math"}, {"name": "think_format"}]}}).config
+    assert [each.weight for each in applied(config, remedies.less_shaping(config)).reward.functions] == [1, 0.25]
+
+
+def test_a_folder_gives_the_error_that_scoring_raised(tmp_path):
+    diagnosis = diagnose(Scenario(failed=0.5, steps=4).write(tmp_path))
+    assert diagnosis.verdict == "too_early"
+    assert "ZeroDivisionError: oops" in diagnosis.findings[0].evidence

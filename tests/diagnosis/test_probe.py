@@ -1,0 +1,108 @@
+import json
+
+import numpy as np
+import pytest
+
+from rollwise.cli.findings import print_probe
+from rollwise.diagnosis.probe import assess, longer_limit
+from tests.diagnosis.simulator import Scenario
+
+CONFIG = Scenario().config
+
+
+def group(*scores, cut=0):
+    """A score of None failed. The first `cut` answers were cut off."""
+    episodes = [
+        {"text": "so 4", "length": 64 if index < cut else 10, "stop": "length" if index < cut else "eos"}
+        | ({"error": "KeyError: '\x1b[2J'"} if score is None else {"score": score})
+        for index, score in enumerate(scores)
+    ]
+    return {"episodes": episodes}
+
+
+def probe(groups, config=CONFIG, **changes):
+    figures = {"dtype": "float32", "mismatch_kl": 1e-9, "prob_gap": 1e-6, "empty_score": 0.0, "longer_lengths": None}
+    return assess(config, groups, sample_seconds=8.0, learn_seconds_per_group=0.5, **figures | changes)
+
+
+def ids(result):
+    return [finding.id for finding in result.findings]
+
+
+MIXED = [group(1, 1, 0, 0, 0, 0, 0, 0)] * 16
+
+
+def test_the_figures():
+    result = probe([group(1, 1, 1, 1), group(0, 0, 0, 0), group(1, 0, 0, 0), group(0, 0, 0, 1, cut=3)])
+    assert result.score.mean == 0.375
+    assert result.pass_at == {1: 0.375, 2: 0.5, 4: 0.75}
+    assert (result.all_right, result.all_wrong, result.mixed, result.undecided) == (0.25, 0.25, 0.25, 0.25)
+    assert (result.cut_off, result.lengths.median, result.lengths.max) == (3 / 16, 10, 64)
+    # One group in four is usable, so 8 take 32, at 2 seconds each.
+    assert (result.groups_per_step, result.seconds_per_step) == (32, 32 * 2 + 8 * 0.5)
+
+
+def test_refills_are_bounded_and_need_a_filter():
+    flat = [group(0, 0)] * 16
+    assert probe(flat).seconds_per_step == 80 * 0.5
+    assert probe(flat, Scenario(settings={"batch": {"filter": "none"}}).config).seconds_per_step == 8 * (0.5 + 0.5)
+
+
+def test_a_task_with_headroom_is_ready():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        groups = [group(*(rng.random(8) < rng.beta(1, 3)).astype(float)) for _ in range(16)]
+        result = probe(groups, dtype="bfloat16", prob_gap=0.007, mismatch_kl=0.002)
+        assert (result.verdict, result.findings) == ("ready", [])
+
+
+@pytest.mark.parametrize(
+    ("groups", "changes", "expected"),
+    [
+        ([group(*[1] * 8)] * 14 + [group(0, *[1] * 7)] * 2, {}, ["saturated"]),
+        ([group(*[1] * 8)] * 12 + [group(0, *[1] * 7)] * 4, {}, ["saturated"]),
+        ([group(*[0] * 8)] * 16, {}, ["too_hard"]),
+        ([group(*[0] * 8, cut=8)] * 16, {}, ["truncation"]),
+        ([group(*[0] * 8, cut=5)] * 16, {}, ["truncation", "too_hard"]),
+        ([group(1, 1, 1, 1), group(0, 0, 0, 0)] * 8, {}, ["flat_groups"]),
+        ([group(0.5, 0.5, 0.5)] * 16, {}, ["flat_groups"]),
+        ([group(0.1, 0.2, 0.0)] * 16, {}, []),
+        ([group(None, None)] * 16, {}, ["reward_errors"]),
+        (MIXED, {"prob_gap": 0.007}, ["mismatch"]),
+        (MIXED, {"empty_score": 1.0}, ["empty_collapse"]),
+        (MIXED, {"empty_score": None, "mismatch_kl": None, "prob_gap": None}, []),
+    ],
+)
+def test_findings_in_json_and_in_print(groups, changes, expected, capsys):
+    result = probe(groups, **changes)
+    data = json.loads(json.dumps(result.to_json(), allow_nan=False))
+    assert [finding["id"] for finding in data["findings"]] == expected
+    assert data["verdict"] == ("not_ready" if expected else "ready")
+    print_probe(result)
+    printed = capsys.readouterr().out
+    assert all(finding.remedy in printed for finding in result.findings)
+    assert data["verdict"] in printed
+    assert "\x1b" not in printed
+
+
+def test_the_advised_limit_cuts_off_under_5_percent_of_fresh_answers():
+    rng = np.random.default_rng(0)
+    lengths = rng.lognormal(4.6, 0.4, 10_000).astype(int)
+    result = probe([group(*[0] * 8, cut=7)] * 16, longer_lengths=lengths[:128].tolist())
+    assert 0.003 < np.mean(lengths[128:] >= result.advised_max_new_tokens) < 0.05
+    assert result.findings[0].remedy == f"sampling.max_new_tokens={result.advised_max_new_tokens}"
+
+
+def test_advice_from_answers_that_were_cut_off_again_is_called_a_guess():
+    result = probe([group(0, 0, cut=2)] * 16, longer_lengths=[100] * 8 + [longer_limit(CONFIG)] * 8)
+    assert result.advised_max_new_tokens > longer_limit(CONFIG)
+    assert "guess" in result.findings[0].evidence
+
+
+def test_a_weight_does_not_change_what_is_right():
+    config = Scenario(settings={"reward": {"functions": [{"name": "own.py:check", "weight": 0.5}]}}).config
+    groups = [group(0.5, 0.5) for _ in range(16)]
+    for episode in (episode for each in groups for episode in each["episodes"]):
+        episode["parts"] = {"check": 1.0}
+    result = probe(groups, config)
+    assert (result.all_right, ids(result)) == (1, ["saturated"])
