@@ -62,6 +62,14 @@ def test_one_bad_step_or_a_recovery_is_no_collapse():
     assert watch.healthy_until > 60
 
 
+def test_a_score_that_wanders_does_not_stop_a_long_run():
+    for seed in range(8):
+        scenario = Scenario(score=0.25, drift=0.05, steps=200)
+        rows = scenario.rows(seed)
+        worst = min(range(20, len(rows)), key=lambda end: sum(row["score/generated"] for row in rows[end - 3 : end]))
+        assert Watch(scenario.config, "float32", rows[:worst]).collapsed_since is None
+
+
 def test_low_entropy_with_no_fall_does_not_stop_the_run():
     assert watched(FAULTY["entropy_collapse"])[0].collapsed_since is None
 

@@ -86,12 +86,13 @@ class Curve:
         best, floor, _ = self._best
         z, scale, below = needed_z(len(self)), self.scale(best), len(self) - 1 - self._last_good
         widths = [width for width in thresholds.LEVEL_WINDOWS if width <= below]
-        levels = (self.level(slice(-width, None)) for width in widths)
-        now = next((level for level in levels if level.mean + z * level.stderr < floor - _ROUNDING), None)
+        levels = ((self.level(slice(-width, None)), self._wander[width]) for width in widths)
+        now = next((at for at, wander in levels if at.mean + z * max(at.stderr, wander) < floor - _ROUNDING), None)
         if not now or best - self.level(slice(-widths[0], None)).mean < thresholds.DEGRADING_FALL * scale:
             return None
-        drop = best - now.mean
-        large = drop >= max(thresholds.COLLAPSE_FALL * scale, thresholds.MIN_COLLAPSE * self.within_unit)
+        # A collapse stops the run, so it is measured from the least that the best may have been.
+        large = floor - now.mean >= thresholds.COLLAPSE_FALL * self.scale(floor)
+        large = large and best - now.mean >= thresholds.MIN_COLLAPSE * self.within_unit
         return Fall(int(self.steps[self._last_good + 1]), best, now.mean, large)
 
     @property
@@ -100,13 +101,27 @@ class Curve:
         return int(self.steps[self._last_good])
 
     @cached_property
+    def _wander(self) -> dict[int, float]:
+        """By width, how far this run's window means stray as a matter of course, noise that lasts included."""
+        wander, wider = {}, 0.0
+        for width in sorted(thresholds.LEVEL_WINDOWS, reverse=True):
+            if len(self) >= thresholds.WINDOWS_TO_MEASURE_DRIFT * width:
+                means = trailing_sums(self.values, width)[width - 1 :] / width
+                # Second differences ignore a steady trend, and their median ignores a single crash.
+                bends = means[2 * width :] - 2 * means[width:-width] + means[: -2 * width]
+                wider = max(wider, math.sqrt(np.median(bends**2) / 6 / _MEDIAN_SQUARED_NORMAL))
+            wander[width] = wider
+        return wander
+
+    @cached_property
     def _best(self) -> tuple[float, float, int]:
         """Of the window whose mean is surest to be high: that mean, the least it may truly be, and its first index."""
         candidates = []
         for width in thresholds.LEVEL_WINDOWS:
             counts = np.minimum(np.arange(1, len(self) + 1), width)
             means = trailing_sums(self.values, width) / counts
-            floors = means - needed_z(len(self)) * np.sqrt(trailing_sums(self.variances, width)) / counts
+            stderrs = np.maximum(np.sqrt(trailing_sums(self.variances, width)) / counts, self._wander[width])
+            floors = means - needed_z(len(self)) * stderrs
             at = int(np.argmax(floors))
             candidates.append((float(means[at]), float(floors[at]), max(0, at + 1 - width)))
         return max(candidates, key=lambda candidate: candidate[1])

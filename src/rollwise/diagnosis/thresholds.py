@@ -31,6 +31,7 @@ MIN_WAVES = 5
 MAX_WAVES = 12
 EVAL_Z = 2.6
 LEVEL_WINDOWS = (3, 10, 50)  # widths over which the best and the present score are measured
+WINDOWS_TO_MEASURE_DRIFT = 8
 # Changes are shares of the best score, if scores are within [0, 1]; else of the run's gain or its prompts' spread.
 CLEAR_RISE = 0.3
 DEGRADING_FALL = 0.2
