@@ -5,8 +5,8 @@ import unicodedata
 import pytest
 
 from rollwise.cli.show import show
-from rollwise.cli.text import plain
 from rollwise.errors import InputError
+from rollwise.text import plain
 from tests.diagnosis.commands import invoke, killed_run
 from tests.diagnosis.simulator import Scenario
 

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from rollwise.cli.text import plain
 from rollwise.config.loading import Loaded, load
 from rollwise.config.yaml_text import write_yaml
+from rollwise.text import plain
 
 Arguments = Annotated[
     list[str] | None,

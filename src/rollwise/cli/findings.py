@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rollwise.cli.text import plain
+from rollwise.text import plain
 
 if TYPE_CHECKING:
     from rollwise.diagnosis.doctor import Diagnosis

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rollwise.cli.findings import AsJson, print_json
-from rollwise.cli.text import plain
+from rollwise.text import plain
 
 
 def report(

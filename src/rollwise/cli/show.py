@@ -10,12 +10,12 @@ from rich.text import Text
 
 from rollwise.cli.doctor import RunFolder
 from rollwise.cli.findings import AsJson, print_json, terminal
-from rollwise.cli.text import plain
 from rollwise.diagnosis.rollouts import prompt_text, shortened
 from rollwise.episodes import Fate
 from rollwise.errors import InputError
 from rollwise.records.format import EpisodeRecord, GroupRecord
 from rollwise.records.reading import Run, open_run
+from rollwise.text import plain
 
 _SHORT_TEXT = 400
 

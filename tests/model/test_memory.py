@@ -1,0 +1,53 @@
+import pytest
+import torch
+from transformers import LlamaConfig
+
+from rollwise.config.loading import load
+from rollwise.errors import InputError
+from rollwise.model import kernels
+from rollwise.model.kernels import Kernels
+from rollwise.model.loading import load_skeleton
+from rollwise.model.lora import add_adapter
+from rollwise.model.memory import GIB, Shape, plan_sizes, resident_bytes
+
+H100, H100_BYTES = Kernels("cuda", "bfloat16", False), int(0.9 * 79 * GIB)
+LLAMA_8B = LlamaConfig(
+    vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_key_value_heads=8
+)
+
+
+def eight_billion(settings):
+    config = load({"model.name": "llama-8b"} | settings).config
+    skeleton = load_skeleton(config.model, LLAMA_8B)
+    if config.model.lora:
+        with torch.device("meta"):
+            add_adapter(skeleton, config.model.lora, 0)
+    return Shape.of(skeleton), config
+
+
+def test_full_training_of_8b_is_refused_on_80_gb_with_the_estimate_and_remedies():
+    shape, config = eight_billion({"algorithm.kl_coef": 0.04})
+    assert shape.weights == 8_030_261_248
+    with pytest.raises(InputError, match=r"needs about 1\d\d\.\d GiB .*model\.lora=true.*algorithm\.kl_coef=0"):
+        plan_sizes(shape, config, H100, 2048, H100_BYTES, learns=True)
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+@pytest.mark.parametrize("longest", [2048, 22528])
+def test_lora_on_8b_is_planned_within_80_gb(longest, staleness):
+    shape, config = eight_billion({"model.lora": True, "algorithm.kl_coef": 0.04, "run.max_staleness": staleness})
+    resident = resident_bytes(shape, config, H100, learns=True)
+    assert "the reference" not in resident and sum(resident.values()) < 32 * GIB
+    sizes = plan_sizes(shape, config, H100, longest, H100_BYTES, learns=True)
+    assert sizes.cache_tokens >= 2 * longest
+    assert sizes.recompute or longest == 2048
+
+
+def test_without_the_private_operators_the_sampler_keeps_plain_weights(monkeypatch):
+    def missing(self, weight):
+        raise AttributeError
+
+    monkeypatch.setattr(kernels.PrepackedLinear, "load", missing)
+    monkeypatch.setattr(kernels, "can_prepack", kernels.can_prepack.__wrapped__)
+    chosen = kernels.choose_kernels(load({"model": {"device": "cpu", "dtype": "float32"}}).config.model)
+    assert chosen == Kernels("cpu", "float32", prepacked=False)
