@@ -17,7 +17,7 @@ from rollwise.config.loading import load
 from rollwise.tasks.data.loading import load_data
 
 MEASURED_STEPS = 3  # after one of warm-up
-MICRO_BATCHES = (2, 4, 8)
+MICRO_BATCHES = (4, 8, 16)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rollwise.model.distribution import Distribution
-from rollwise.model.memory import LOGITS_PER_CHUNK
+from rollwise.model.memory import CHUNKS_KEPT, LOGITS_PER_CHUNK
 from rollwise.model.network import LogitTransform
 
 
@@ -31,6 +31,13 @@ class Targets:
     transform: LogitTransform
     dtype: torch.dtype  # of the head's matmuls
 
+    def chunks(self, rows: int, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """For each chunk: its rows, its targets, and their rows within it."""
+        size = max(1, LOGITS_PER_CHUNK // vocabulary)
+        for start in range(0, rows, size):
+            mine = ((self.rows >= start) & (self.rows < start + size)).nonzero()[:, 0]
+            yield slice(start, start + size), mine, self.rows[mine] - start
+
 
 def token_logprobs(states: Tensor, head: torch.nn.Linear | None, targets: Targets) -> LogProbs:
     """With no head, `states` are logits already."""
@@ -39,29 +46,19 @@ def token_logprobs(states: Tensor, head: torch.nn.Linear | None, targets: Target
         return LogProbs(*_Chunked.apply(states, weight, bias, targets))
 
 
-def _chunks(
-    states: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Targets
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """For each chunk: its rows, its logits (ours to overwrite), its targets, and their rows within it."""
-    vocabulary = states.shape[1] if weight is None else len(weight)
-    size = max(1, LOGITS_PER_CHUNK // vocabulary)
-    for start in range(0, len(states), size):
-        span = slice(start, start + size)
-        if weight is None:
-            logits = states[span].to(torch.float32, copy=True)
-        else:
-            logits = torch.nn.functional.linear(states[span].to(weight.dtype), weight, bias).float()
-        mine = ((targets.rows >= start) & (targets.rows < span.stop)).nonzero()[:, 0]
-        yield span, targets.transform.apply_(logits), mine, targets.rows[mine] - start
+def _logits(states: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Targets) -> Tensor:
+    """At the sampling temperature, in a tensor that may be overwritten."""
+    if weight is None:
+        logits = states.to(torch.float32, copy=True)
+    else:
+        logits = torch.nn.functional.linear(states.to(weight.dtype), weight, bias).float()
+    targets.transform.apply_(logits)
+    return logits if targets.distribution.temperature == 1 else logits.div_(targets.distribution.temperature)
 
 
 def _kept_mass(probabilities: Tensor, kept: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
     """The sampled token always counts as kept: the learner's cut may fall just short of it."""
     return (probabilities * kept).sum(-1)[rows] + probabilities[rows, tokens] * ~kept[rows, tokens]
-
-
-def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else tensor.to(dtype)
 
 
 class _Chunked(torch.autograd.Function):
@@ -71,19 +68,21 @@ class _Chunked(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         distribution = targets.distribution
         cut, uncut, entropy = (torch.empty(len(targets.rows), device=states.device) for _ in range(3))
-        head = _cast(weight, targets.dtype), _cast(bias, targets.dtype)
-        for _, logits, mine, rows in _chunks(states, *head, targets):
-            tokens = targets.tokens[mine]
-            if distribution.temperature != 1:
-                logits /= distribution.temperature
+        weight, bias = (None if each is None else each.to(targets.dtype) for each in (weight, bias))
+        ctx.vocabulary = states.shape[1] if weight is None else len(weight)
+        ctx.targets, ctx.probabilities = targets, {}
+        for span, mine, rows in targets.chunks(len(states), ctx.vocabulary):
+            tokens, logits = targets.tokens[mine], _logits(states[span], weight, bias, targets)
+            probabilities = logits.softmax(-1)
             logs = torch.log_softmax(logits, -1, out=logits)
-            probabilities = logs.exp()
             cut[mine] = uncut[mine] = logs[rows, tokens]
             if distribution.is_cut:
                 cut[mine] -= _kept_mass(probabilities, distribution.kept(probabilities), rows, tokens).log()
             entropy[mine] = -logs.mul_(probabilities).nansum(-1)[rows]  # a logit of -inf adds nothing
-        ctx.save_for_backward(states, *head)
-        ctx.targets = targets
+            # A soft cap's slope needs the logits themselves, so those are always computed again.
+            if states.requires_grad and targets.transform.cap is None and len(ctx.probabilities) < CHUNKS_KEPT:
+                ctx.probabilities[span.start] = probabilities
+        ctx.save_for_backward(states, weight, bias)
         ctx.mark_non_differentiable(entropy)
         return cut, uncut, entropy
 
@@ -94,8 +93,16 @@ class _Chunked(torch.autograd.Function):
         d_states = torch.empty_like(states)
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for span, logits, mine, rows in _chunks(states, weight, bias, targets):
-            d_logits = _logit_gradient(logits, rows, targets.tokens[mine], d_cut[mine], d_uncut[mine], targets)
+        for span, mine, rows in targets.chunks(len(states), ctx.vocabulary):
+            probabilities, cap_slope = ctx.probabilities.pop(span.start, None), None
+            if probabilities is None:
+                logits = _logits(states[span], weight, bias, targets)
+                if targets.transform.cap is not None:
+                    cap_slope = 1 - (logits * (targets.distribution.temperature / targets.transform.cap)).square()
+                probabilities = torch.softmax(logits, -1, out=logits)
+            d_logits = _logit_gradient(probabilities, rows, targets.tokens[mine], d_cut[mine], d_uncut[mine], targets)
+            if cap_slope is not None:
+                d_logits *= cap_slope
             if weight is None:
                 d_states[span] = d_logits
                 continue
@@ -111,18 +118,14 @@ class _Chunked(torch.autograd.Function):
 
 
 def _logit_gradient(
-    logits: Tensor, rows: Tensor, tokens: Tensor, d_cut: Tensor, d_uncut: Tensor, targets: Targets
+    probabilities: Tensor, rows: Tensor, tokens: Tensor, d_cut: Tensor, d_uncut: Tensor, targets: Targets
 ) -> Tensor:
-    """The gradient at the head's output, written over the logits."""
-    distribution, transform = targets.distribution, targets.transform
-    cap_slope = None if transform.cap is None else 1 - (logits / transform.cap).square()
-    if distribution.temperature != 1:
-        logits /= distribution.temperature
-    probabilities = torch.softmax(logits, -1, out=logits)
-    d_cut, d_uncut = (d * (transform.scale / distribution.temperature) for d in (d_cut, d_uncut))
+    """The gradient at the head's output, but for a soft cap's slope. It is written over the probabilities."""
+    distribution = targets.distribution
+    d_cut, d_uncut = (d * (targets.transform.scale / distribution.temperature) for d in (d_cut, d_uncut))
 
     def by_row(values: Tensor) -> Tensor:
-        return values.new_zeros(len(logits)).index_add_(0, rows, values)[:, None]
+        return values.new_zeros(len(probabilities)).index_add_(0, rows, values)[:, None]
 
     at_token = d_cut + d_uncut
     if distribution.is_cut:
@@ -132,5 +135,4 @@ def _logit_gradient(
         gradient = probabilities.mul_(-by_row(d_uncut) - kept * by_row(d_mass))
     else:
         gradient = probabilities.mul_(-by_row(at_token))
-    gradient.index_put_((rows, tokens), at_token, accumulate=True)
-    return gradient if cap_slope is None else gradient.mul_(cap_slope)
+    return gradient.index_put_((rows, tokens), at_token, accumulate=True)

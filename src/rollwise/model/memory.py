@@ -12,7 +12,8 @@ from rollwise.model.kernels import DTYPES, Kernels
 from rollwise.model.loading import Model
 
 GIB = 2**30
-LOGITS_PER_CHUNK = 2**24  # the learner holds this many logits at a time, whatever the batch
+LOGITS_PER_CHUNK = 2**24  # the learner computes this many logits at a time, whatever the batch
+CHUNKS_KEPT = 3  # for the backward pass, which computes any others again
 MOST_MICRO_BATCH_TOKENS = 2**15
 
 
@@ -73,7 +74,7 @@ def resident_bytes(shape: Shape, config: Config, kernels: Kernels, learns: bool)
     parts = {
         "weights": shape.weights * (size if lora else 4),
         "the sampler's copy": shape.weights * size,
-        "logits": min(4 * 4 * LOGITS_PER_CHUNK, 64 * shape.weights),
+        "logits": min((CHUNKS_KEPT + 4) * 4 * LOGITS_PER_CHUNK, 64 * shape.weights),
     }
     if learns:
         several_updates = config.batch.minibatches * config.batch.passes > 1  # the starting weights are kept

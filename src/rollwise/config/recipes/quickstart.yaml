@@ -8,5 +8,5 @@ sampling:
 optimizer:
   lr: 2.0e-5
 run:
-  steps: 30
-  eval_every: 30
+  steps: 20
+  eval_every: 20
