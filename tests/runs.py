@@ -1,6 +1,7 @@
 """Whole runs of a tiny model, and what they leave in their folders."""
 
 import json
+import random
 from pathlib import Path
 
 from safetensors.torch import load_file
@@ -30,9 +31,24 @@ def digits(completions, **_):
     return [sum(map(str.isdigit, text)) / max(len(text), 1) for text in map(text_of, completions)]
 
 
+def half_flat(completions, answer, **_):
+    """Prompts with an odd answer always give a flat group."""
+    return [0.0 if int(answer[0]) % 2 else random.random() for _ in completions]
+
+
 def train(model, folder, settings=None, rewards=(digits,), rows=ROWS, **arguments):
     config = SMALL | {"run.dir": str(folder)} | (settings or {})
     return rollwise.train(model, rows, list(rewards), config, **arguments)
+
+
+def before_each_call(monkeypatch, owner, name, before):
+    real = getattr(owner, name)
+
+    def wrapped(*arguments, **keywords):
+        before(*arguments)
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, wrapped)
 
 
 def groups_of(folder):

@@ -24,7 +24,8 @@ BOS, EOS, SECOND_EOS = 1, 2, 3
 VOCABULARY = [*SPECIALS, *"0123456789abcdtoy :?\n", "to", "da", "day", "today"]
 TEMPLATE = (
     "{{ bos_token }}{% for turn in messages %}{{ turn.role[0] }}:{{ turn.content }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}a:{% if enable_thinking is defined and not enable_thinking %}00{% endif %}{% endif %}"
+    "{% if add_generation_prompt %}a:"
+    "{% if enable_thinking is defined and not enable_thinking %}00{% endif %}{% endif %}"
 )
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = SIZES | {"num_key_value_heads": 2, "max_position_embeddings": 512}

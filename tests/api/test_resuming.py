@@ -1,4 +1,5 @@
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -16,7 +17,7 @@ from rollwise.loop.listener import Listener
 from rollwise.records.reading import open_run
 from rollwise.records.writing import claim
 from rollwise.sampling.engine import NativeSampler
-from tests.runs import ROWS, digits, groups_of, same_weights, train, untimed, weights_of
+from tests.runs import ROWS, before_each_call, digits, groups_of, same_weights, train, untimed, weights_of
 from tests.tiny import plain_model
 
 WARMING = {"algorithm.preset": "dapo", "algorithm.kl_coef": 0.05, "optimizer.warmup_steps": 5, "run.steps": 6}
@@ -24,15 +25,8 @@ IDS = torch.tensor([[1, 5, 9, 12, 7]])
 
 
 def signal_at(monkeypatch, owner, name, call):
-    real, calls = getattr(owner, name), []
-
-    def signalling(*arguments):
-        calls.append(1)
-        if len(calls) == call:
-            os.kill(os.getpid(), signal.SIGINT)
-        return real(*arguments)
-
-    monkeypatch.setattr(owner, name, signalling)
+    calls = itertools.count(1)
+    before_each_call(monkeypatch, owner, name, lambda *_: next(calls) == call and signal.raise_signal(signal.SIGINT))
 
 
 def assert_same_run(first, second):

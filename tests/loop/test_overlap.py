@@ -8,19 +8,9 @@ import pytest
 from rollwise.learning.learner import Learner
 from rollwise.sampling.engine import NativeSampler
 from rollwise.tasks.rewards.scorer import Scorer
-from tests.runs import digits, groups_of, train
+from tests.runs import before_each_call, digits, groups_of, train
 
 KEEP_ALL = {"sampling.truncated": "keep", "batch.filter": "none"}
-
-
-def wrap(monkeypatch, owner, name, before):
-    real = getattr(owner, name)
-
-    def wrapped(*arguments, **keywords):
-        before(*arguments)
-        return real(*arguments, **keywords)
-
-    monkeypatch.setattr(owner, name, wrapped)
 
 
 @pytest.mark.parametrize("staleness", [1, 2])
@@ -39,7 +29,7 @@ def test_sampling_and_scoring_go_on_while_the_learner_works_and_stop_at_the_limi
             assert all(scored.acquire(timeout=30) for _ in range(2 * (staleness + 1)))
             assert not scored.acquire(timeout=0.3)
 
-    wrap(monkeypatch, Learner, "learn", wait_for_the_batches_ahead)
+    before_each_call(monkeypatch, Learner, "learn", wait_for_the_batches_ahead)
     rows = train(tiny, tmp_path, KEEP_ALL | {"run.steps": 5, "run.max_staleness": staleness}, [counting]).metrics
     assert rows[staleness]["staleness/max"] == staleness
     assert len(counts) == 10  # nothing was sampled that could not be trained on
@@ -47,15 +37,15 @@ def test_sampling_and_scoring_go_on_while_the_learner_works_and_stop_at_the_limi
 
 def test_scoring_overlaps_sampling_even_in_a_synchronous_run(tiny, tmp_path, monkeypatch):
     events = []
-    wrap(monkeypatch, Scorer, "submit", lambda *_: events.append("score"))
-    wrap(monkeypatch, NativeSampler, "step", lambda *_: events.append("sample"))
+    before_each_call(monkeypatch, Scorer, "submit", lambda *_: events.append("score"))
+    before_each_call(monkeypatch, NativeSampler, "step", lambda *_: events.append("sample"))
     train(tiny, tmp_path, KEEP_ALL | {"run.steps": 1, "batch.groups": 8, "sampling.max_new_tokens": 80})
     assert "sample" in events[events.index("score") :]
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_a_slow_weight_update_keeps_training_moving_within_the_limit(tiny, tmp_path, monkeypatch, staleness):
-    wrap(monkeypatch, NativeSampler, "update", lambda *_: time.sleep(0.1))
+    before_each_call(monkeypatch, NativeSampler, "update", lambda *_: time.sleep(0.1))
     rows = train(tiny, tmp_path, {"run.steps": 6, "run.max_staleness": staleness}).metrics
     assert [row["groups/trained"] for row in rows] == [2] * 6
     assert max(row["staleness/max"] for row in rows) <= staleness
@@ -75,7 +65,7 @@ def test_an_error_in_the_sampler_ends_the_run_as_itself(tiny, tmp_path, monkeypa
         if sampler.version >= 2:
             raise ArithmeticError("the original")
 
-    wrap(monkeypatch, NativeSampler, "step", fail)
+    before_each_call(monkeypatch, NativeSampler, "step", fail)
     with pytest.raises(ArithmeticError, match="the original"):
         train(tiny, tmp_path, {"run.steps": 50, "run.max_staleness": staleness})
     assert not any(thread.name == "sampling" for thread in threading.enumerate())

@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 from collections import Counter
 from dataclasses import replace
 from statistics import fmean
@@ -15,7 +14,18 @@ from rollwise.episodes import Stop
 from rollwise.learning.reference import Reference
 from rollwise.model.network import Network
 from rollwise.sampling.engine import NativeSampler
-from tests.runs import ROWS, digits, groups_of, same_weights, text_of, train, untimed, weights_of
+from tests.runs import (
+    ROWS,
+    before_each_call,
+    digits,
+    groups_of,
+    half_flat,
+    same_weights,
+    text_of,
+    train,
+    untimed,
+    weights_of,
+)
 from tests.tiny import EOS, episode_of, plain_model
 
 PRESETS = ["grpo", "dapo", "dr_grpo", "rloo", "reinforce_pp", "gspo", "cispo"]
@@ -28,11 +38,6 @@ def alter_episodes(monkeypatch, alter):
 
 def constant(value):
     return lambda completions, **_: [value] * len(completions)
-
-
-def half_flat(completions, answer, **_):
-    """Prompts with an odd answer always give a flat group."""
-    return [0.0 if int(answer[0]) % 2 else random.random() for _ in completions]
 
 
 def test_a_tiny_model_learns(tiny, tmp_path):
@@ -73,7 +78,7 @@ def test_all_wrong_groups_of_different_lengths_are_never_trained_on(tiny, tmp_pa
     lengths_seen = [{episode["length"] for episode in group["episodes"]} for group in groups_of(tmp_path)]
     assert any({1, 16} <= seen for seen in lengths_seen)
     assert all(row["tokens/trained"] == row["update_norm"] == 0 < row["empty/share"] for row in result.metrics)
-    assert same_weights(weights_of(tmp_path), {n: w for n, w in plain_model(tiny).named_parameters()})
+    assert same_weights(weights_of(tmp_path), dict(plain_model(tiny).named_parameters()))
     assert not result.ok and "100% all wrong" in result.message and len(result.metrics) == 3
 
 
@@ -82,12 +87,7 @@ def test_all_wrong_groups_of_different_lengths_are_never_trained_on(tiny, tmp_pa
 def test_a_reference_exists_only_with_a_kl_term(tiny, tmp_path, monkeypatch, kl_coef, staleness):
     calls = Counter()
     for owner, name in ((Network, "frozen_copy"), (Reference, "__init__"), (Reference, "logprobs")):
-
-        def counting(*arguments, real=getattr(owner, name), name=name):
-            calls[name] += 1
-            return real(*arguments)
-
-        monkeypatch.setattr(owner, name, counting)
+        before_each_call(monkeypatch, owner, name, lambda *_, name=name: calls.update([name]))
     result = train(tiny, tmp_path, {"algorithm.kl_coef": kl_coef, "run.max_staleness": staleness})
     # One copy is always the sampler's.
     assert calls == ({"frozen_copy": 2, "__init__": 1, "logprobs": 2} if kl_coef else {"frozen_copy": 1})

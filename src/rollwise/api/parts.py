@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from rollwise.api.inputs import Job
 from rollwise.api.prompt_lengths import context_of, fit_prompts
 from rollwise.config.schema import Config
-from rollwise.errors import RunError
+from rollwise.errors import InputError, RunError
 from rollwise.loop.listener import Listener
 from rollwise.loop.rollouts import Rollouts
 from rollwise.model import loading
@@ -58,6 +58,12 @@ def open_task(job: Job, listener: Listener, hold_out: bool) -> Iterator[Task]:
         has_answers=data.train.has_answers and (data.eval is None or data.eval.has_answers),
         max_steps=config.run.steps,
     ) as scorer:
+        for prompts in (data.train, data.eval):
+            if prompts and scorer.needs_answers and len(unanswered := prompts.unanswered()):
+                raise InputError(
+                    f"{prompts.where(unanswered[0])} has no answer to score against ({len(unanswered)} in all). "
+                    "Fill it in, remove the row, or add a reward function that needs no answer."
+                )
         model_config, tokenizer = loading.load_config(config.model), loading.load_tokenizer(config.model)
         chat = Chat(tokenizer, config.data, loading.end_tokens(config.model, model_config, tokenizer))
 

@@ -56,6 +56,12 @@ class Scorer:
         else:
             self._pool = Pool(partial(InProcess, self._loaded), most=1, sparing=False)
 
+    @property
+    def needs_answers(self) -> bool:
+        """Whether a row with no reference answer could never be scored."""
+        targets = [each.target for each in self._loaded if not each.function.shaping]
+        return all(isinstance(target, BuiltIn) and target.needs_answers for target in targets)
+
     def submit(self, prompt: Prompt, episodes: Sequence[Episode], *, step: int, seed: int) -> Future[Grades]:
         """One grade or failure for each episode. Functions see `step` as `trainer_state.global_step`."""
         request = Request(
