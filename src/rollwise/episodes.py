@@ -25,6 +25,8 @@ class Stop(StrEnum):
     EOS = "eos"
     STRING = "stop_string"
     LENGTH = "length"
+    TURNS = "turns"
+    TIME = "time"  # its tools or its environment took too long
 
     @property
     def cut_off(self) -> bool:
@@ -41,7 +43,8 @@ class Episode:
     versions: tuple[int, ...]  # of the weights behind each token
     sampled: tuple[bool, ...]  # False where the model did not write the token: it is attended to, never trained
     stop: Stop
-    text: str
+    text: str  # with several turns, the model's last
+    messages: tuple[Message, ...] = ()  # all that followed the prompt, with tools or an environment
 
     def __post_init__(self) -> None:
         if not self.prompt_ids or not any(self.sampled):

@@ -1,11 +1,11 @@
 """`rollwise.train`, `rollwise.evaluate` and `rollwise.probe`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rollwise.api.evaluating import run_evaluation
-from rollwise.api.inputs import PathLike, Reward, Settings, job_from_python
+from rollwise.api.inputs import Code, Overrides, PathLike, Reward, Settings, job_from_python
 from rollwise.api.probing import run_probe
 from rollwise.api.saved import find_checkpoint
 from rollwise.api.training import Result, run_training
@@ -21,7 +21,9 @@ def train(
     config: Settings = None,
     *,
     eval_data: Any = None,
-    overrides: Mapping[str, Any] | None = None,
+    tools: Sequence[Code] = (),
+    environment: Code | None = None,
+    overrides: Overrides = None,
     waive: Sequence[str] = (),
 ) -> Result:
     """Trains a model, or resumes the run that the same call began.
@@ -32,11 +34,15 @@ def train(
         rewards: Functions, built-in names, `file.py:name`, or dicts of `name`, `weight`, `args` and `shaping`.
         config: Nested settings, a YAML file or a recipe's name. The other arguments override it.
         eval_data: Held-out prompts, in any form that `data` takes.
-        overrides: Settings on top of `config`, such as `{"run.steps": 5}`.
+        tools: Typed functions that the model may call.
+        environment: A class that is made once for each episode.
+        overrides: Settings on top of `config`, such as `{"run.steps": 5}` or `["run.steps=5"]`.
         waive: Keys of a NeMo-RL or torchforge file to go on without.
     """
     listener = Listener()
-    job = job_from_python(config, model, {"train": data, "eval": eval_data}, rewards, overrides, waive, listener)
+    job = job_from_python(
+        config, model, {"train": data, "eval": eval_data}, rewards, overrides, waive, listener, tools, environment
+    )
     result = run_training(job, listener)
     listener.notice(result.message)
     return result
@@ -50,7 +56,9 @@ def evaluate(
     *,
     run: PathLike | None = None,
     step: int | str | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    tools: Sequence[Code] = (),
+    environment: Code | None = None,
+    overrides: Overrides = None,
 ) -> dict[str, float]:
     """Returns the `eval/*` metrics on all of `data`, or on the held-out prompts of the settings.
 
@@ -63,7 +71,7 @@ def evaluate(
         raise InputError("A run has its own settings. Give changes to them as overrides, not as config.")
     listener, saved = Listener(), None if run is None else find_checkpoint(Path(run), step)
     settings = saved[0].paths.config if saved else config
-    job = job_from_python(settings, model, {"eval": data}, rewards, overrides, (), listener)
+    job = job_from_python(settings, model, {"eval": data}, rewards, overrides, (), listener, tools, environment)
     return run_evaluation(job, saved, listener)
 
 
@@ -74,10 +82,14 @@ def probe(
     config: Settings = None,
     *,
     groups: int = 16,
-    overrides: Mapping[str, Any] | None = None,
+    tools: Sequence[Code] = (),
+    environment: Code | None = None,
+    overrides: Overrides = None,
 ) -> Probe:
     """Says from a few groups whether this model can learn this task. The arguments are as in `train`."""
     listener = Listener()
     return run_probe(
-        job_from_python(config, model, {"train": data}, rewards, overrides, (), listener), groups, listener
+        job_from_python(config, model, {"train": data}, rewards, overrides, (), listener, tools, environment),
+        groups,
+        listener,
     )

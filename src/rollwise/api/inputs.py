@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollwise.config.loading import Loaded, load
+from rollwise.config.loading import Loaded, load, override_layer
 from rollwise.config.schema import Config
 from rollwise.errors import InputError
 from rollwise.loop.listener import Listener
+from rollwise.tasks.rewards.loading import BUILT_INS
 
 PathLike = str | os.PathLike[str]
 Settings = PathLike | Mapping[str, Any] | None
-Reward = str | Callable[..., Any] | Mapping[str, Any]
+Overrides = Mapping[str, Any] | Sequence[str] | None
+Code = str | Callable[..., Any]
+Reward = Code | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,14 @@ def job_from_python(
     model: PathLike | None,
     data: Mapping[str, Any],
     rewards: Reward | Sequence[Reward] | None,
-    overrides: Mapping[str, Any] | None,
+    overrides: Overrides,
     waive: Sequence[str],
     listener: Listener,
+    tools: Sequence[Code] = (),
+    environment: Code | None = None,
 ) -> Job:
     """`data` holds a value for `train`, for `eval` or for both."""
-    chosen: dict[str, Any] = dict(overrides or {})
+    chosen, notices = override_layer(overrides or ())
     if model is not None:
         if not isinstance(model, str | os.PathLike):
             raise InputError("model must be a hub name or a folder. Write a loaded model out with save_pretrained.")
@@ -52,19 +57,26 @@ def job_from_python(
             objects[name] = value
 
     functions: dict[str, Callable[..., Any]] = {}
+
+    def name_of(code: Any) -> Any:
+        if not callable(code):
+            return code
+        functions[name := _free_name(code, {*functions, *BUILT_INS})] = code
+        return name
+
     if rewards is not None:
         listed = [rewards] if isinstance(rewards, str | Mapping) or callable(rewards) else rewards
         entries = [dict(reward) if isinstance(reward, Mapping) else {"name": reward} for reward in listed]
-        for entry in entries:
-            if callable(function := entry.get("name")):
-                entry["name"] = _free_name(
-                    function, {*functions, *(e["name"] for e in entries if isinstance(e.get("name"), str))}
-                )
-                functions[entry["name"]] = function
-        chosen["reward.functions"] = entries
+        chosen["reward.functions"] = [entry | {"name": name_of(entry.get("name"))} for entry in entries]
+    if tools:
+        chosen["environment.tools"] = list(
+            map(name_of, [tools] if isinstance(tools, str) or callable(tools) else tools)
+        )
+    if environment is not None:
+        chosen["environment.factory"] = name_of(environment)
 
     loaded = load(os.fspath(config) if isinstance(config, os.PathLike) else config, chosen, waive=waive)
-    for notice in loaded.notices:
+    for notice in notices + loaded.notices:
         listener.notice(notice)
     return Job(loaded.config, objects, functions, loaded.blockers)
 

@@ -11,10 +11,12 @@ from rollwise.api.inputs import Job
 from rollwise.api.prompt_lengths import context_of, fit_prompts
 from rollwise.config.schema import Config
 from rollwise.errors import InputError, RunError
+from rollwise.loop.conversations import World
 from rollwise.loop.listener import Listener
 from rollwise.loop.rollouts import Rollouts
 from rollwise.model import loading
 from rollwise.model.chat import Chat
+from rollwise.model.dialogue import Dialogue
 from rollwise.model.fast_path import choose_path
 from rollwise.model.kernels import DTYPES, Kernels
 from rollwise.model.lora import add_adapter
@@ -24,6 +26,7 @@ from rollwise.sampling.engine import NativeSampler
 from rollwise.sampling.replica import Replica
 from rollwise.tasks.data.loading import load_data
 from rollwise.tasks.data.prompts import PromptSet
+from rollwise.tasks.environments.loading import load_environment, with_environment_reward
 from rollwise.tasks.rewards.scorer import Scorer
 
 
@@ -33,6 +36,7 @@ class Task:
     held_out: PromptSet | None
     scorer: Scorer
     chat: Chat
+    world: World | None
     model_config: PreTrainedConfig
     longest: int  # tokens in a prompt and its answer
 
@@ -50,12 +54,15 @@ def open_task(job: Job, listener: Listener, hold_out: bool) -> Iterator[Task]:
     data = load_data(config.data, hold_out=hold_out, given=job.data)
     for notice in data.notices:
         listener.notice(notice)
+    has_answers = data.train.has_answers and (data.eval is None or data.eval.has_answers)
+    environment = load_environment(config.environment, job.functions)
     with Scorer(
-        config.reward,
+        with_environment_reward(config.reward, environment, has_answers),
         given=job.functions,
         filter=config.batch.filter,
         columns=data.train.columns | (data.eval.columns if data.eval else set()),
-        has_answers=data.train.has_answers and (data.eval is None or data.eval.has_answers),
+        has_answers=has_answers,
+        has_environments=config.environment.factory is not None,
         max_steps=config.run.steps,
     ) as scorer:
         for prompts in (data.train, data.eval):
@@ -66,6 +73,7 @@ def open_task(job: Job, listener: Listener, hold_out: bool) -> Iterator[Task]:
                 )
         model_config, tokenizer = loading.load_config(config.model), loading.load_tokenizer(config.model)
         chat = Chat(tokenizer, config.data, loading.end_tokens(config.model, model_config, tokenizer))
+        world = World(environment, Dialogue(chat, environment.tools)) if environment else None
 
         def fit(prompts: PromptSet, new_tokens: int) -> tuple[PromptSet, int]:
             fitting, longest = fit_prompts(
@@ -78,7 +86,7 @@ def open_task(job: Job, listener: Listener, hold_out: bool) -> Iterator[Task]:
         if data.eval is not None:
             held_out, longest_held_out = fit(data.eval, config.eval.max_new_tokens or config.sampling.max_new_tokens)
             longest = max(longest, longest_held_out)
-        yield Task(train, held_out, scorer, chat, model_config, longest)
+        yield Task(train, held_out, scorer, chat, world, model_config, longest)
 
 
 def load_parts(config: Config, task: Task, kernels: Kernels, listener: Listener, learns: bool) -> Parts:
@@ -97,7 +105,9 @@ def load_parts(config: Config, task: Task, kernels: Kernels, listener: Listener,
     path = f"the slower plain path, because {obstacle}" if obstacle else "the fast path"
     listener.notice(f"{config.model.name} runs on {kernels.device} in {kernels.dtype}, on {path}.")
     sampler = NativeSampler(Replica(network, kernels), task.chat, sizes.cache_tokens)
-    return Parts(Policy(network, lora, seed), Rollouts(sampler, task.chat, task.scorer, listener.notice), sizes)
+    return Parts(
+        Policy(network, lora, seed), Rollouts(sampler, task.chat, task.world, task.scorer, listener.notice), sizes
+    )
 
 
 @contextmanager

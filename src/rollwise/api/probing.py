@@ -84,6 +84,8 @@ def _longer_lengths(
 
 
 def _empty_score(task: Task, groups: list[Group]) -> float | None:
+    if task.world is not None:
+        return None  # an environment would have to be played
     end = min(task.chat.end_tokens, default=0)
     futures = [
         task.scorer.submit(

@@ -134,6 +134,9 @@ def _algorithm_notices(config: Config, own: set[str]) -> Iterator[str]:
 def _other_notices(config: Config, own: set[str]) -> Iterator[str]:
     if config.batch.filter == "none" and "batch.min_std" in own:
         yield "batch.min_std has no effect with batch.filter=none."
+    if not (config.environment.tools or config.environment.factory):
+        for key in sorted(own & {"environment.max_turns", "environment.timeout_s"}):
+            yield f"{key} has no effect without environment.tools or environment.factory."
     if config.optimizer.lr == 0:
         yield "optimizer.lr is 0, so the model will not change."
     if config.optimizer.warmup_steps > config.run.steps:

@@ -35,7 +35,7 @@ def load(
     waive: Sequence[str] = (),
 ) -> Loaded:
     """Resolves settings in the order defaults, preset, `source`, `overrides`; the last wins."""
-    chosen, notices = _override_layer(overrides)
+    chosen, notices = override_layer(overrides)
     base, imported = _source_layer(source, chosen)
     import_notices, blockers = imported.finish(waive) if imported else ([], [])
     if waive and not imported:
@@ -54,7 +54,7 @@ def _value(layer: Layer, key: str) -> Any:
     return layer.get(key, FIELDS[key].default)
 
 
-def _override_layer(overrides: Sequence[str] | Mapping[str, Any]) -> tuple[Layer, list[str]]:
+def override_layer(overrides: Sequence[str] | Mapping[str, Any]) -> tuple[Layer, list[str]]:
     if isinstance(overrides, Mapping):
         return layer_of(overrides), []
     stacked: Layer = {}

@@ -109,11 +109,22 @@ class RewardSettings(Section):
     """DAPO's soft penalty on long answers. It feeds only the advantages."""
 
 
+class EnvironmentSettings(Section):
+    tools: list[str] = []
+    """Typed functions that the model may call, each as `file.py:name`."""
+    factory: str | None = None
+    """A class, as `file.py:Name`, that is made once for each episode."""
+    max_turns: Count = 8
+    """An episode is cut off after this many turns of the model."""
+    timeout_s: Positive = 300
+    """An episode is cut off once its tools and its environment have taken this long in all."""
+
+
 class SamplingSettings(Section):
     group_size: Count = 8
     """Answers sampled for each prompt."""
     max_new_tokens: Count = 1024
-    """An answer is cut off at this length."""
+    """An answer is cut off at this length. The replies of tools count too."""
     temperature: Positive = 1.0
     """The sampling temperature. The learner uses the same."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -228,6 +239,7 @@ class Config(Section):
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
     reward: RewardSettings = RewardSettings()
+    environment: EnvironmentSettings = EnvironmentSettings()
     sampling: SamplingSettings = SamplingSettings()
     batch: BatchSettings = BatchSettings()
     algorithm: AlgorithmSettings = AlgorithmSettings()

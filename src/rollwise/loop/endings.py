@@ -31,7 +31,13 @@ def starved(rows: Sequence[Row], config: Config) -> Ending:
     )
     if cut_off >= 0.5:
         longer = 4 * config.sampling.max_new_tokens
-        return Ending(False, f"{facts} The answers are cut off: try sampling.max_new_tokens={longer}.")
+        remedies = {
+            "stop/length": f"sampling.max_new_tokens={longer}",
+            "stop/turns": f"environment.max_turns={2 * config.environment.max_turns}",
+            "stop/time": f"environment.timeout_s={4 * config.environment.timeout_s:g}",
+        }
+        limit = max(remedies, key=lambda name: rows[-1].get(name, 0))
+        return Ending(False, f"{facts} The answers are cut off: try {remedies[limit]}.")
     if failed >= 0.5:
         return Ending(False, f"{facts} Scoring failed on {failed:.0%}: fix the reward function.")
     if right >= 0.9:

@@ -4,14 +4,16 @@ import hashlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rollwise.config.schema import SamplingSettings
 from rollwise.episodes import Episode, Failure, Grade, Group, Prompt
-from rollwise.errors import InputError, RunError
+from rollwise.errors import RunError
+from rollwise.loop.conversations import Conversations, World
+from rollwise.loop.players import Play, Player, SingleTurns
 from rollwise.model.chat import Chat
 from rollwise.model.distribution import Distribution
-from rollwise.sampling.protocol import Options, Request, Sampler
+from rollwise.sampling.protocol import Options, Sampler
 from rollwise.tasks.rewards.scorer import Scorer
 
 NAP_S = 0.05  # no wait is longer, so that signals and errors are seen
@@ -36,50 +38,53 @@ class Pending:
     serial: int
     prompt: Prompt
     seed: int
-    requests: list[Request]
-    episodes: dict[Request, Episode] = field(default_factory=dict)
+    plays: list[Play]
     grades: Future[tuple[Grade | Failure, ...]] | None = None
 
     @property
     def done(self) -> bool:
         return self.grades is not None and self.grades.done()
 
-    def in_order(self) -> tuple[Episode, ...]:
-        return tuple(self.episodes[request] for request in self.requests)
+    @property
+    def episodes(self) -> tuple[Episode, ...]:
+        return tuple(play.episode for play in self.plays if play.episode is not None)
 
 
 class Rollouts:
-    def __init__(self, sampler: Sampler, chat: Chat, scorer: Scorer, notify: Callable[[str], None]) -> None:
-        self.sampler, self.chat, self.scorer, self.notify = sampler, chat, scorer, notify
-        self.news = threading.Event()  # a score has come, or there may be room for new groups
-        self._groups: dict[Request, Pending] = {}
+    def __init__(
+        self, sampler: Sampler, chat: Chat, world: World | None, scorer: Scorer, notify: Callable[[str], None]
+    ) -> None:
+        self.sampler, self.scorer, self.notify = sampler, scorer, notify
+        self.news = threading.Event()  # a score or a reply has come, or there may be room for new groups
+        self.player: Player = Conversations(sampler, world, self.news.set) if world else SingleTurns(sampler, chat)
+        self._groups: dict[Play, Pending] = {}
         self._failed_groups: int | None = 0  # None once anything has been scored
         self._reasons_shown: set[str] = set()
 
     def start(self, serial: int, prompt: Prompt, size: int, options: Options, seed: int) -> Pending:
-        if not (ids := self.chat.encode(prompt.content)):
-            raise InputError(f"Row {prompt.row + 1} of {prompt.source} has a prompt of no tokens. Remove the row.")
         pending = Pending(
-            serial, prompt, seed, [Request(ids, seed_of(seed, member), options) for member in range(size)]
+            serial, prompt, seed, [Play(prompt, seed_of(seed, member), options) for member in range(size)]
         )
-        for request in pending.requests:
-            self._groups[request] = pending
-            self.sampler.submit(request)
+        self._groups.update(dict.fromkeys(pending.plays, pending))
+        self.player.begin(pending.plays)
         return pending
 
     def advance(self) -> bool:
-        """One decoding step. Returns False if there was nothing to sample."""
-        if not self.sampler.busy:
-            return False
-        for request, episode in self.sampler.step():
-            pending = self._groups.pop(request)
-            pending.episodes[request] = episode
-            if len(pending.episodes) == len(pending.requests):
+        """One decoding step. Returns False if there was nothing to do but wait."""
+        ended, worked = self.player.advance()
+        for play in ended:
+            pending = self._groups.pop(play)
+            if not any(each in self._groups for each in pending.plays):
+                outcomes = [each.outcome for each in pending.plays if each.outcome is not None]
                 pending.grades = self.scorer.submit(
-                    pending.prompt, pending.in_order(), step=self.sampler.version, seed=pending.seed % 2**32
+                    pending.prompt,
+                    pending.episodes,
+                    step=self.sampler.version,
+                    seed=pending.seed % 2**32,
+                    outcomes=outcomes,
                 )
                 pending.grades.add_done_callback(lambda _: self.news.set())
-        return True
+        return worked
 
     def nap(self) -> None:
         self.news.wait(NAP_S)
@@ -105,7 +110,7 @@ class Rollouts:
             self._failed_groups += 1
             if self._failed_groups >= HOPELESS_GROUPS:
                 raise scoring_error(reasons[0])
-        return Group(pending.serial, pending.prompt, pending.in_order(), grades)
+        return Group(pending.serial, pending.prompt, pending.episodes, grades)
 
 
 def scoring_error(reason: str) -> RunError:

@@ -1,5 +1,6 @@
 """A step's metrics and rollout records, from its groups."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -8,7 +9,7 @@ from rollwise.algorithm.lessons import Lesson, by_group
 from rollwise.algorithm.selection import Selection, known_scores
 from rollwise.config.schema import Config
 from rollwise.diagnosis.statistics import mean_interval
-from rollwise.episodes import Episode, Failure, Fate, Grade, Group
+from rollwise.episodes import Episode, Failure, Fate, Grade, Group, Stop
 from rollwise.loop.collector import Batch
 from rollwise.records.format import EpisodeRecord, GroupRecord, Row
 
@@ -52,8 +53,11 @@ def batch_metrics(batch: Batch, lessons: Sequence[Lesson], config: Config, by_so
 
 def _generated(episode: Episode, grade: Grade | Failure, fate: Fate, source: str | None) -> Iterable[tuple[str, float]]:
     yield "length/mean", episode.length
+    if episode.messages:
+        yield "turns/mean", sum(message["role"] == "assistant" for message in episode.messages)
+        yield from ((f"stop/{limit}", episode.stop is limit) for limit in Stop if limit.cut_off)
     yield "truncated/share", episode.stop.cut_off
-    yield "empty/share", not episode.text.strip()
+    yield "empty/share", not _transcript(episode).strip()
     yield "failed/share", isinstance(grade, Failure)
     yield from ((f"episodes/{each}", each is fate) for each in Fate)
     if isinstance(grade, Grade):
@@ -75,7 +79,7 @@ def _group_record(step: int, selection: Selection, taught: dict[tuple[int, int],
     for member, (episode, grade, fate) in enumerate(zip(group.episodes, group.grades, selection.fates, strict=True)):
         versions = [episode.versions[0], episode.versions[-1]]
         record = EpisodeRecord(
-            text=episode.text, length=episode.length, stop=episode.stop, versions=versions, fate=fate
+            text=_transcript(episode), length=episode.length, stop=episode.stop, versions=versions, fate=fate
         )
         if isinstance(grade, Grade):
             record["score"], record["parts"] = grade.score.total, {**grade.notes, **grade.score.parts}
@@ -96,3 +100,13 @@ def _group_record(step: int, selection: Selection, taught: dict[tuple[int, int],
     if prompt.answer is not None:
         result["answer"] = str(prompt.answer)
     return result
+
+
+def _transcript(episode: Episode) -> str:
+    """The model's first turn as it is, and each later message after its role."""
+    turns = []
+    for message in episode.messages:
+        calls = [json.dumps(call["function"], default=str) for call in message.get("tool_calls", ())]
+        label = f"[{message['role']}] " if turns else ""
+        turns.append(label + " ".join(filter(None, [message.get("content"), *calls])))
+    return "\n".join(turns) if turns else episode.text

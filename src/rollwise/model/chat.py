@@ -1,6 +1,7 @@
 """The one place where text becomes tokens and tokens become text."""
 
 import difflib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ class Chat:
     def __init__(self, tokenizer: Any, settings: DataSettings, end_tokens: frozenset[int]) -> None:
         self.tokenizer = tokenizer
         self.end_tokens = end_tokens
-        self.arguments = settings.chat_template_args
+        self.arguments = dict(settings.chat_template_args)
+        self.system_suffix = ""
         if settings.chat_template is not None:
             # Set on the tokenizer, so that the saved model keeps the template that it was trained with.
             tokenizer.chat_template = _read_template(settings.chat_template)
@@ -40,6 +42,9 @@ class Chat:
     def render(self, messages: list[Message]) -> str:
         # A prompt that ends with the assistant's words is the start of its answer.
         begun = messages[-1]["role"] == "assistant"
+        if self.system_suffix:
+            system = messages[0]["content"] + "\n\n" if messages[0]["role"] == "system" else ""
+            messages = [{"role": "system", "content": system + self.system_suffix}, *messages[bool(system) :]]
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
@@ -57,9 +62,12 @@ class Chat:
         text: str = self.tokenizer.decode(written, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text
 
+    @property
+    def template_words(self) -> set[str]:
+        return set(re.findall(r"\w+", str(self.tokenizer.chat_template or "")))
+
     def _check_arguments(self) -> None:
-        template = str(self.tokenizer.chat_template or "")
-        words = set("".join(c if c.isalnum() or c == "_" else " " for c in template).split())
+        words = self.template_words
         for name in self.arguments:
             if name not in words:
                 nearest = difflib.get_close_matches(name, words, n=1)

@@ -32,7 +32,7 @@ class Prefill(TreeAttention):
 
 
 class CatchUp:
-    """Reads several tokens of each episode at once, after it lost its place in the cache."""
+    """Reads several tokens of each episode at once: a tool's reply, or what the cache has lost."""
 
     def __init__(self, spans: list[tuple[Draft, int, int]], prompts: Pool, own: Pool) -> None:
         self.spans, self.prompts, self.own, self.layer = spans, prompts, own, count()

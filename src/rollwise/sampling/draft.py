@@ -4,6 +4,7 @@ import random
 
 from rollwise.episodes import Episode, Stop
 from rollwise.model.chat import Chat
+from rollwise.model.packing import Ids
 from rollwise.sampling.protocol import Request
 
 
@@ -15,21 +16,32 @@ class Draft:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.versions: list[int] = []
+        self.sampled: list[bool] = []
+        self.turn_start = 0
+
+    def begin_turn(self, tokens: Ids, version: int) -> None:
+        self.tokens += tokens
+        self.logprobs += [0.0] * len(tokens)
+        self.versions += [version] * len(tokens)
+        self.sampled += [False] * len(tokens)
+        self.turn_start = len(self.tokens)
 
     def add(self, token: int, logprob: float, version: int, chat: Chat) -> Episode | None:
-        """Takes the next token, and returns the episode if that ends it."""
+        """Takes the next token, and returns the episode if that ends the turn."""
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.versions.append(version)
+        self.sampled.append(True)
         stop = self._stop(chat)
         if stop is None:
             return None
-        text = chat.decode(self.tokens)
+        text = chat.decode(self.tokens[self.turn_start :])
         if stop is Stop.STRING:  # the last token may run past the string
             ends = [text.find(string) + len(string) for string in self.request.options.stop if string in text]
             text = text[: min(ends, default=len(text))]
-        sampled = (True,) * len(self.tokens)
-        return Episode(self.prompt, tuple(self.tokens), tuple(self.logprobs), tuple(self.versions), sampled, stop, text)
+        return Episode(
+            self.prompt, tuple(self.tokens), tuple(self.logprobs), tuple(self.versions), tuple(self.sampled), stop, text
+        )
 
     def _stop(self, chat: Chat) -> Stop | None:
         options = self.request.options
@@ -38,7 +50,9 @@ class Draft:
         if options.stop:
             # A token holds at least a byte; one more, as decoding may drop a leading space.
             reach = max(len(string.encode()) for string in options.stop) + 1
-            tail = chat.tokenizer.decode(self.tokens[-reach:], clean_up_tokenization_spaces=False)
+            tail = chat.tokenizer.decode(
+                self.tokens[max(self.turn_start, len(self.tokens) - reach) :], clean_up_tokenization_spaces=False
+            )
             if any(string in tail for string in options.stop):
                 return Stop.STRING
         return Stop.LENGTH if len(self.tokens) >= options.max_new_tokens else None

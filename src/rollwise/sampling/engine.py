@@ -1,7 +1,7 @@
 """The native sampler: continuous batching over a model in this process."""
 
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Protocol
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rollwise.episodes import Episode
 from rollwise.model.chat import Chat
+from rollwise.model.packing import Ids
 from rollwise.sampling.choice import choose
 from rollwise.sampling.draft import Draft
 from rollwise.sampling.fast_runner import FastRunner
@@ -36,6 +37,7 @@ class NativeSampler:
         network = replica.network
         self.runner: Runner = FastRunner(network, cache_tokens) if network.fast else PlainRunner(network)
         self.drafts: dict[Request, Draft] = {}  # oldest first, so a long episode never loses its place
+        self.waiting: dict[Request, Draft] = {}  # between turns; they stay cached while there is room
 
     @property
     def busy(self) -> bool:
@@ -44,9 +46,17 @@ class NativeSampler:
     def submit(self, request: Request) -> None:
         self.drafts[request] = Draft(request)
 
+    def resume(self, request: Request, tokens: Ids) -> None:
+        self.waiting[request].begin_turn(tokens, self.version)
+        self.drafts = {request: self.waiting.pop(request)} | self.drafts  # ahead of those that have not begun
+
+    def release(self, request: Request) -> None:
+        del self.waiting[request]
+        self._free_if_idle()
+
     @torch.inference_mode()
     def step(self) -> list[tuple[Request, Episode]]:
-        running = self.runner.admit(self.drafts.values())
+        running = self.runner.admit(chain(self.drafts.values(), self.waiting.values()))[: len(self.drafts)]
         logits = self.runner.next_logits(running)
         ended, start = [], 0
         for distribution, alike in groupby(running, lambda draft: draft.request.options.distribution):
@@ -57,9 +67,10 @@ class NativeSampler:
             for draft, token, logprob in zip(drafts, tokens, logprobs, strict=True):
                 if episode := draft.add(token, logprob, self.version, self.chat):
                     del self.drafts[draft.request]
+                    if draft.request.has_turns:
+                        self.waiting[draft.request] = draft
                     ended.append((draft.request, episode))
-        if not self.drafts:
-            self.runner.clear()  # the learner gets the memory
+        self._free_if_idle()
         return ended
 
     def update(self, weights: Weights, version: int) -> None:
@@ -67,3 +78,7 @@ class NativeSampler:
         self.runner.clear()
         self.replica.load(weights)
         self.version = version
+
+    def _free_if_idle(self) -> None:
+        if not self.drafts and not self.waiting:
+            self.runner.clear()  # the learner gets the memory

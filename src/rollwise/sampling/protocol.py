@@ -27,6 +27,7 @@ class Request:
     prompt_ids: Ids
     seed: int  # of this episode's own random stream
     options: Options
+    has_turns: bool = False  # it keeps its place and its cache when a turn ends, until `resume` or `release`
 
 
 class Sampler(Protocol):
@@ -40,7 +41,13 @@ class Sampler(Protocol):
         """Queues a request. Earlier ones go first."""
 
     def step(self) -> list[tuple[Request, Episode]]:
-        """Works for about one token, and returns the episodes that ended."""
+        """Works for about one token, and returns the episodes, whole so far, whose turn ended."""
+
+    def resume(self, request: Request, tokens: Ids) -> None:
+        """Adds tokens that the model did not write, and starts its next turn."""
+
+    def release(self, request: Request) -> None:
+        """Ends an episode that has turns."""
 
     def update(self, weights: Weights, version: int) -> None:
         """Takes new weights between two steps. Nothing computed with the old ones is used again."""

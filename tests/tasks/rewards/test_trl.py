@@ -1,10 +1,12 @@
-"""The same function and rows go to TRL's own trainer and to the scorer."""
+"""The same function and rows go to TRL's own trainer and to rollwise's."""
 
 import pytest
 
+import rollwise
+
 
 @pytest.mark.parametrize("prompt", ["a b", [{"role": "user", "content": "a b"}]], ids=["plain", "chat"])
-def test_functions_get_the_arguments_that_trl_gives(bench, tmp_path, prompt):
+def test_functions_get_the_arguments_that_trl_gives(tmp_path, prompt):
     trl = pytest.importorskip("trl")
     from datasets import Dataset
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -31,16 +33,24 @@ def test_functions_get_the_arguments_that_trl_gives(bench, tmp_path, prompt):
         processing_class=tokenizer,
         reward_funcs=[records],
         train_dataset=Dataset.from_list([{"prompt": prompt, **columns}]),
-        args=trl.GRPOConfig(str(tmp_path), **settings, **quiet),
+        args=trl.GRPOConfig(str(tmp_path / "trl"), **settings, **quiet),
     ).train()
-    texts = tokenizer.batch_decode(calls[0]["completion_ids"], skip_special_tokens=True)
 
-    scorer = bench(records, get_soft_overlong_punishment(4, 4), columns=columns)
-    grades = scorer.grades(*texts, content=prompt, columns=columns)
+    model.save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    config = {"sampling": {"group_size": 2, "max_new_tokens": 3, "truncated": "keep"}, "batch.groups": 1}
+    config |= {"reward.isolate": False, "run": {"steps": 1, "dir": str(tmp_path / "run")}}
+    rewards = [records, get_soft_overlong_punishment(4, 4)]
+    (row,) = rollwise.train(tmp_path / "model", [{"prompt": prompt, **columns}], rewards, config).metrics
+
     theirs, ours = calls
     assert set(ours) == set(theirs)
-    for name in ("prompts", "completions", *columns):
+    for name in ("prompts", *columns):
         assert ours[name] == theirs[name]
+    for call in calls:
+        texts = tokenizer.batch_decode(call["completion_ids"], skip_special_tokens=True)
+        as_chats = [[{"role": "assistant", "content": text}] for text in texts]
+        assert call["completions"] == (texts if isinstance(prompt, str) else as_chats)
     assert type(ours["completion_ids"][0]) is type(theirs["completion_ids"][0])
     assert set(vars(ours["trainer_state"])) <= set(vars(theirs["trainer_state"]))
-    assert grades[0].score.parts["soft_overlong_punishment_reward"] == -0.5  # 2 tokens of a buffer of 4
+    assert row["function/soft_overlong_punishment_reward"] == -row["length/mean"] / 4

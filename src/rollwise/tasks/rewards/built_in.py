@@ -170,6 +170,14 @@ class JsonSchema(BuiltIn):
 
 
 @dataclass
+class EnvironmentReward(BuiltIn):
+    """What each episode's environment returned from `get_reward`."""
+
+    def __call__(self, request: Request) -> list[Value]:
+        return list(request.environment_rewards)
+
+
+@dataclass
 class ThinkFormat(BuiltIn):
     opened: bool = False  # the chat template has already written <think>
     is_format: ClassVar[bool] = True

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import pickle
 import random
 import statistics
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -59,15 +60,17 @@ class Caller:
         metrics: dict[str, list[Any]] = {}
         extras: dict[str, list[Any]] = {}
         lists = {name: [value] * count for name, value in request.prompt.columns.items()} | {
-            "prompts": [request.prompt.content] * count,
+            "prompts": request.prompts,
             "completions": request.completions,
             "completion_ids": request.token_ids,
         }
-        offered = {
+        offered: dict[str, Any] = {
             "trainer_state": request.state,
             "log_metric": lambda name, value: metrics.setdefault(str(name), []).append(value),
             "log_extra": lambda column, values: extras.setdefault(str(column), []).extend(values),
         }
+        if (environments := request.environments) is not None:
+            offered["environments"] = pickle.loads(environments) if isinstance(environments, bytes) else environments
         # Copies, so that a function that edits its arguments changes nothing for the others.
         arguments = {name: list(map(copy.deepcopy, values)) for name, values in _wanted(function, lists).items()}
         (returned,) = self._finish([target(**arguments | _wanted(function, offered) | {**function.args})], reraise=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from rollwise.episodes import Failure, Grade, Score
 from rollwise.errors import InputError, RunError
+from rollwise.tasks.explaining import nearest
 from rollwise.tasks.rewards.kinds import Function, Result, Style
-from rollwise.tasks.rewards.loading import nearest
 
 _WHOLE_SCORE = ("score", "none")  # the filters that name no part
 

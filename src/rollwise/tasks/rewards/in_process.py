@@ -7,10 +7,10 @@ import threading
 from collections.abc import Sequence
 
 from rollwise.errors import RunError
+from rollwise.tasks.files import prints_to_stderr
 from rollwise.tasks.rewards.algebra import stop_helper
 from rollwise.tasks.rewards.calls import Caller, seeded
 from rollwise.tasks.rewards.child import DiedError
-from rollwise.tasks.rewards.files import prints_to_stderr
 from rollwise.tasks.rewards.kinds import Request, Result
 from rollwise.tasks.rewards.loading import Loaded
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, ClassVar
 from urllib.parse import urlsplit
 
 from rollwise.episodes import Failure
+from rollwise.tasks.explaining import printable
 from rollwise.tasks.rewards.built_in import BuiltIn
 from rollwise.tasks.rewards.extraction import without_thinking
 from rollwise.tasks.rewards.kinds import Request, Value
-from rollwise.tasks.rewards.returns import printable
 
 if TYPE_CHECKING:
     import httpx

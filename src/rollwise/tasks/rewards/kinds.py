@@ -49,6 +49,9 @@ class Request:
     state: TrainerState
     seed: int
     timeout_s: float
+    prompts: list[str | list[Message]]  # an environment may have added to each episode's
+    environment_rewards: list[Value]
+    environments: list[Any] | bytes | None = None  # pickled, on their way to a worker
 
     @property
     def question(self) -> str:
@@ -68,4 +71,6 @@ class Result:
 
 
 def completion_of(prompt: Prompt, episode: Episode) -> str | list[Message]:
+    if episode.messages:
+        return list(episode.messages)
     return episode.text if isinstance(prompt.content, str) else [{"role": "assistant", "content": episode.text}]

@@ -1,26 +1,33 @@
 """Finds each configured reward function, and checks it against the data before anything is trained."""
 
 import dataclasses
-import difflib
 import functools
 import inspect
-import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
 from pydantic import TypeAdapter, ValidationError
 
 from rollwise.config.schema import RewardFunction
 from rollwise.errors import InputError
-from rollwise.tasks.rewards.built_in import BuiltIn, Choice, Exact, JsonSchema, Math, Regex, ThinkFormat
-from rollwise.tasks.rewards.files import FileFunction, prints_to_stderr
+from rollwise.tasks.explaining import nearest
+from rollwise.tasks.files import FileFunction, find_in_file
+from rollwise.tasks.pickling import pickled
+from rollwise.tasks.rewards.built_in import (
+    BuiltIn,
+    Choice,
+    EnvironmentReward,
+    Exact,
+    JsonSchema,
+    Math,
+    Regex,
+    ThinkFormat,
+)
 from rollwise.tasks.rewards.judge import Judge
 from rollwise.tasks.rewards.kinds import TRL_ARGUMENTS, VERL_ARGUMENTS, Function, Style
-from rollwise.tasks.rewards.returns import describe
 
 BUILT_INS: dict[str, type[BuiltIn]] = {
     "math": Math,
@@ -30,6 +37,7 @@ BUILT_INS: dict[str, type[BuiltIn]] = {
     "json_schema": JsonSchema,
     "think_format": ThinkFormat,
     "judge": Judge,
+    "environment": EnvironmentReward,
 }
 
 
@@ -40,20 +48,13 @@ class Loaded:
     file: FileFunction | None = None  # where a worker finds it, in place of a pickled copy
 
     def pickled(self) -> bytes:
-        module = sys.modules.get(getattr(_unwrapped(self.target), "__module__", ""))
-        by_value = self.file is None and module is not None and not _importable(module)
         try:
-            if by_value:
-                cloudpickle.register_pickle_by_value(module)
-            return bytes(cloudpickle.dumps((self.function, self.file or self.target)))
+            return pickled((self.function, self.file or self.target), None if self.file else _unwrapped(self.target))
         except Exception as error:
             raise InputError(
                 f"The reward function {self.function.name} cannot be sent to a scoring process "
                 f"({type(error).__name__}: {error}). Set reward.isolate=false to run it in this one."
             ) from None
-        finally:
-            if by_value:
-                cloudpickle.unregister_pickle_by_value(module)
 
 
 def load(
@@ -67,8 +68,13 @@ def load(
             target = given[spec.name]
         elif spec.name in BUILT_INS:
             target = _built_in(spec, has_answers)
+        elif ":" in spec.name or spec.name.endswith(".py"):
+            file, target = find_in_file(spec.name, "reward.functions", modules)
         else:
-            file, target = _from_file(spec.name, [*BUILT_INS, *given], modules)
+            raise InputError(
+                f"reward.functions: there is no reward named {spec.name}.{nearest(spec.name, [*BUILT_INS, *given])} "
+                f"Use file.py:name, or one of: {', '.join(BUILT_INS)}."
+            )
         name = _short_name(spec.name, target, {each.function.name for each in loaded})
         if isinstance(target, BuiltIn):
             shaping = target.is_format if spec.shaping is None else spec.shaping
@@ -77,10 +83,6 @@ def load(
             function = _inspect(name, spec, target, columns, has_answers)
         loaded.append(Loaded(function, target, file))
     return loaded
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, sorted(known), n=1))
 
 
 def _built_in(spec: RewardFunction, has_answers: bool) -> BuiltIn:
@@ -107,35 +109,6 @@ def _refuse_unknown_args(spec: RewardFunction, known: Collection[str]) -> None:
         if key not in known:
             takes = ", ".join(sorted(known)) or "none"
             raise InputError(f"The reward {spec.name} has no argument {key}.{nearest(key, known)} It takes: {takes}.")
-
-
-def _from_file(name: str, known: list[str], modules: dict[Path, ModuleType]) -> tuple[FileFunction, Any]:
-    place, _, attribute = name.rpartition(":")
-    if name.endswith(".py"):
-        raise InputError(f"reward.functions: {name} names no function. Write {name}:NAME.")
-    if not place:
-        raise InputError(
-            f"reward.functions: there is no reward named {name}.{nearest(name, known)} "
-            f"Use file.py:name, or one of: {', '.join(BUILT_INS)}."
-        )
-    try:
-        path = Path(place).expanduser().resolve()
-        file = FileFunction(path, path.read_bytes(), attribute)
-    except (OSError, ValueError, RuntimeError) as error:
-        cause = getattr(error, "strerror", error)
-        raise InputError(f"reward.functions: cannot read {place} ({cause}). Paths start at {Path.cwd()}.") from None
-    try:
-        with prints_to_stderr():
-            module = file.module(modules)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"reward.functions: importing {place} failed with {describe(error)}.") from None
-    if not hasattr(module, attribute):
-        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(
-            f"reward.functions: {place} has no function {attribute}.{nearest(attribute, defined)} "
-            f"It has: {', '.join(defined) or 'none'}."
-        )
-    return file, getattr(module, attribute)
 
 
 def _inspect(name: str, spec: RewardFunction, target: Any, columns: set[str], has_answers: bool) -> Function:
@@ -180,9 +153,3 @@ def _short_name(name: str, target: Any, taken: set[str]) -> str:
 
 def _unwrapped(target: Any) -> Any:
     return _unwrapped(target.func) if isinstance(target, functools.partial) else target
-
-
-def _importable(module: ModuleType) -> bool:
-    """False for a module that was loaded from a path, which a worker could not find by its name."""
-    top = module.__name__.partition(".")[0]
-    return top == "__main__" or any(finder.find_spec(top, None) for finder in sys.meta_path)

@@ -1,13 +1,11 @@
 """Turns what a reward function returned or raised into results."""
 
 import math
-import sysconfig
-import traceback
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from rollwise.episodes import Failure
+from rollwise.tasks.explaining import describe, printable
 from rollwise.tasks.rewards.kinds import Function, Result, Value
 
 
@@ -66,18 +64,3 @@ def finite(values: Sequence[Any]) -> list[float]:
 
 def _shown(value: Any) -> str:
     return printable(repr(value)[:80])
-
-
-def describe(error: BaseException) -> str:
-    """The exception, and the innermost line that is the user's own."""
-    ours = str(Path(__file__).parent)
-    libraries = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
-    frames = [frame for frame in frames if not frame.filename.startswith(libraries)] or frames
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return printable(f"{type(error).__name__}: {error}".removesuffix(": ")) + place
-
-
-def printable(text: str) -> str:
-    """One short line with no escape codes: an exception may quote what the model wrote."""
-    return "".join(each if each.isprintable() else " " for each in text[:400])

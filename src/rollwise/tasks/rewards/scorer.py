@@ -10,6 +10,9 @@ from typing import Any, Self
 from rollwise.config.schema import RewardSettings
 from rollwise.episodes import Episode, Failure, Grade, Prompt
 from rollwise.errors import InputError, RunError
+from rollwise.tasks.environments.session import Outcome
+from rollwise.tasks.explaining import describe
+from rollwise.tasks.pickling import pickled
 from rollwise.tasks.rewards.built_in import BuiltIn
 from rollwise.tasks.rewards.child import START_LIMIT_S, DiedError
 from rollwise.tasks.rewards.grading import check_filter, grade
@@ -37,14 +40,18 @@ class Scorer:
         columns: set[str],
         has_answers: bool,
         max_steps: int,
+        has_environments: bool = False,
     ) -> None:
         if not settings.isolate and (settings.workers or 1) > 1:
             raise InputError("reward.isolate=false scores one group at a time. Remove it, or remove reward.workers.")
-        self._loaded = load(settings.functions, given, columns, has_answers)
+        self._loaded = load(
+            settings.functions, given, columns | ({"environments"} if has_environments else set()), has_answers
+        )
         self._functions = [each.function for each in self._loaded]
         check_filter(self._functions, filter)
         self._filter, self._max_steps, self._timeout_s = filter, max_steps, settings.timeout_s
         self._columns, self._has_answers = sorted(columns), has_answers
+        self._isolate = settings.isolate
         self._pool: Pool[Grades]
         if settings.isolate:
             judges = [each.target.groups_at_once for each in self._loaded if isinstance(each.target, Judge)]
@@ -62,8 +69,13 @@ class Scorer:
         targets = [each.target for each in self._loaded if not each.function.shaping]
         return all(isinstance(target, BuiltIn) and target.needs_answers for target in targets)
 
-    def submit(self, prompt: Prompt, episodes: Sequence[Episode], *, step: int, seed: int) -> Future[Grades]:
-        """One grade or failure for each episode. Functions see `step` as `trainer_state.global_step`."""
+    def submit(
+        self, prompt: Prompt, episodes: Sequence[Episode], *, step: int, seed: int, outcomes: Sequence[Outcome] = ()
+    ) -> Future[Grades]:
+        """One grade or failure for each episode. Functions see `step` as `trainer_state.global_step`.
+
+        Episodes with tools or an environment each have one of `outcomes`.
+        """
         request = Request(
             prompt=dataclasses.replace(prompt, columns=self._row(prompt)),
             texts=[episode.text for episode in episodes],
@@ -72,8 +84,10 @@ class Scorer:
             state=TrainerState(step, self._max_steps),
             seed=int(seed),
             timeout_s=self._timeout_s,
+            prompts=[outcome.prompt for outcome in outcomes] or [prompt.content] * len(episodes),
+            environment_rewards=[outcome.reward for outcome in outcomes] or [None] * len(episodes),
         )
-        return self._pool.submit(partial(self._score, request))
+        return self._pool.submit(partial(self._score, request, outcomes))
 
     def close(self) -> None:
         """Cancels what is pending and ends every process."""
@@ -92,13 +106,35 @@ class Scorer:
             row["answer"] = prompt.answer
         return row
 
-    def _score(self, request: Request, runner: Runner) -> Grades:
+    def _score(self, request: Request, outcomes: Sequence[Outcome], runner: Runner) -> Grades:
         by_function: list[list[Result]] = []
         for index in range(len(self._functions)):
-            by_function.append(self._call(index, request, runner))
+            by_function.append(self._call(index, self._with_environments(index, request, outcomes), runner))
             if all(isinstance(result.value, Failure) for result in by_function[-1]):
                 break
-        return tuple(grade(self._functions, results, self._filter) for results in zip(*by_function, strict=True))
+        grades = [grade(self._functions, results, self._filter) for results in zip(*by_function, strict=True)]
+        failures = {
+            member: outcome.reward for member, outcome in enumerate(outcomes) if isinstance(outcome.reward, Failure)
+        }
+        return tuple(failures.get(member, each) for member, each in enumerate(grades))
+
+    def _with_environments(self, index: int, request: Request, outcomes: Sequence[Outcome]) -> Request:
+        function, environments = self._functions[index], [outcome.environment for outcome in outcomes]
+        asks = "environments" in function.named
+        example = next((each for each in environments if each is not None), None)
+        if example is None or not (asks or function.takes_any):
+            return request
+        try:
+            return dataclasses.replace(
+                request, environments=pickled(environments, example) if self._isolate else environments
+            )
+        except Exception as error:
+            if not asks:
+                return request
+            raise RunError(
+                f"The reward {function.name} takes environments, which cannot be sent to a scoring process "
+                f"({describe(error)}). Set reward.isolate=false, or give the environment a get_reward method."
+            ) from None
 
     def _call(self, index: int, request: Request, runner: Runner) -> list[Result]:
         name, target = self._functions[index].name, self._loaded[index].target

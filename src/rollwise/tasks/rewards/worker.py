@@ -11,11 +11,11 @@ from types import ModuleType
 import cloudpickle
 
 from rollwise.errors import RunError
+from rollwise.tasks.explaining import describe
+from rollwise.tasks.files import FileFunction
 from rollwise.tasks.rewards.calls import Caller, seeded
 from rollwise.tasks.rewards.child import START_LIMIT_S, Child, DiedError
-from rollwise.tasks.rewards.files import FileFunction
 from rollwise.tasks.rewards.kinds import Request, Result
-from rollwise.tasks.rewards.returns import describe
 
 
 class Worker:

@@ -1,9 +1,10 @@
-"""Runs a user's file of reward functions, and keeps what such code prints out of the command's output."""
+"""Runs a user's file of functions, and keeps what such code prints out of the command's output."""
 
 import contextlib
 import contextvars
 import hashlib
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rollwise.errors import InputError
+from rollwise.tasks.explaining import describe, nearest
 
 _in_users_code = contextvars.ContextVar("in_users_code", default=False)
+_users, _counting = 0, threading.Lock()  # threads that are in such code now
 _being_run: set[Path] = set()
 
 
@@ -42,6 +45,32 @@ class FileFunction:
         return loaded[self.path]
 
 
+def find_in_file(name: str, setting: str, modules: dict[Path, types.ModuleType]) -> tuple[FileFunction, Any]:
+    """What `file.py:name` names."""
+    place, _, attribute = name.rpartition(":")
+    if name.endswith(".py") or not place:
+        form = f"{name}:NAME" if name.endswith(".py") else f"file.py:{name}"
+        raise InputError(f"{setting}: {name} names no function in a file. Write {form}.")
+    try:
+        path = Path(place).expanduser().resolve()
+        file = FileFunction(path, path.read_bytes(), attribute)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"{setting}: cannot read {place} ({cause}). Paths start at {Path.cwd()}.") from None
+    try:
+        with prints_to_stderr():
+            module = file.module(modules)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{setting}: importing {place} failed with {describe(error)}.") from None
+    if not hasattr(module, attribute):
+        defined = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(
+            f"{setting}: {place} has no function {attribute}.{nearest(attribute, defined)} "
+            f"It has: {', '.join(defined) or 'none'}."
+        )
+    return file, getattr(module, attribute)
+
+
 class _Stdout:
     def __init__(self, real: TextIO) -> None:
         self.real = real
@@ -53,12 +82,17 @@ class _Stdout:
 @contextlib.contextmanager
 def prints_to_stderr() -> Iterator[None]:
     """For this thread alone: `redirect_stdout` would also divert the progress lines of the main thread."""
-    stdout: Any = _Stdout(sys.stdout)
-    sys.stdout = stdout
+    global _users
+    with _counting:
+        _users += 1
+        if not isinstance(sys.stdout, _Stdout):
+            sys.stdout = _Stdout(sys.stdout)
     token = _in_users_code.set(True)
     try:
         yield
     finally:
         _in_users_code.reset(token)
-        if sys.stdout is stdout:
-            sys.stdout = stdout.real
+        with _counting:
+            _users -= 1
+            if not _users and isinstance(sys.stdout, _Stdout):
+                sys.stdout = sys.stdout.real

@@ -1,0 +1,139 @@
+"""Plays episodes of several turns. Each goes at its own pace, so a slow tool holds up only its own."""
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from rollwise.episodes import Episode, Failure, Message, Stop
+from rollwise.loop.players import Play
+from rollwise.model.dialogue import Dialogue
+from rollwise.sampling.protocol import Request, Sampler
+from rollwise.tasks.environments.background import in_background
+from rollwise.tasks.environments.loading import Environment
+from rollwise.tasks.environments.session import Outcome, Session
+
+PATIENCE_S = 0.25  # for calls, until one is slower; then never again
+LEAST_CLOSING_S = 5.0  # for `get_reward`, in an episode whose time is up
+
+# A script yields a call to run in the background, or the request whose next turn it waits for.
+Script = Generator[Callable[[], Any] | Request, Any, None]
+
+
+@dataclass(frozen=True)
+class World:
+    environment: Environment
+    dialogue: Dialogue
+
+
+@dataclass(eq=False)
+class _Running:
+    play: Play
+    seconds_left: float
+    script: Script | None = None
+
+
+@dataclass(frozen=True)
+class _Call:
+    future: Future[tuple[Any, float]]
+    deadline: float
+
+
+class Conversations:
+    def __init__(self, sampler: Sampler, world: World, wake: Callable[[], None]) -> None:
+        self.sampler, self.dialogue, self.environment, self.wake = sampler, world.dialogue, world.environment, wake
+        self.sampling: dict[Request, _Running] = {}
+        self.calling: dict[_Running, _Call] = {}
+        self.ended: list[Play] = []
+        self.patient = True
+
+    def begin(self, group: Sequence[Play]) -> None:
+        for play in group:
+            running = _Running(play, self.environment.settings.timeout_s)
+            running.script = self._converse(running)
+            self._proceed(running, None)
+
+    def advance(self) -> tuple[list[Play], bool]:
+        worked = self._take_replies() | self.sampler.busy
+        for request, episode in self.sampler.step() if self.sampler.busy else ():
+            self._proceed(self.sampling.pop(request), episode)
+        ended, self.ended = self.ended, []
+        return ended, worked
+
+    def _converse(self, running: _Running) -> Script:
+        play, settings = running.play, self.environment.settings
+        session = Session(self.environment, play.prompt)
+        try:
+            yield session.open
+        except TimeoutError:
+            session.failure = Failure(f"reset timed out after {settings.timeout_s:g} s (environment.timeout_s)")
+        # An episode needs a token, even to be counted as failed.
+        options = replace(play.options, max_new_tokens=1) if session.failure else play.options
+        request = Request(self.dialogue.chat.encode(session.prompt), play.seed, options, has_turns=True)
+        self.sampler.submit(request)
+
+        messages: list[Message] = []
+        turn_start = 0
+        for turn in range(1, settings.max_turns + 1):
+            episode: Episode = yield request
+            stop, last_turn = episode.stop, turn == settings.max_turns
+            messages.append(said := self.dialogue.message_of(episode, turn_start))
+            if stop.cut_off or session.failure:
+                break
+            if last_turn and said.get("tool_calls"):  # their results could never be read
+                stop = Stop.TURNS
+                break
+            try:
+                replies = yield partial(session.answer, said)
+            except TimeoutError:
+                stop = Stop.TIME
+                break
+            if not replies:
+                break
+            between = self.dialogue.tokens_between(replies, stop)
+            turn_start = len(episode.token_ids) + len(between)
+            if last_turn or turn_start >= options.max_new_tokens:
+                stop = Stop.TURNS if last_turn else Stop.LENGTH
+                break
+            messages += replies
+            self.sampler.resume(request, between)
+        self.sampler.release(request)
+
+        play.episode = replace(episode, stop=stop, text=said.get("content") or "", messages=tuple(messages))
+        running.seconds_left = max(running.seconds_left, LEAST_CLOSING_S)
+        try:
+            play.outcome = yield session.close
+        except TimeoutError:
+            play.outcome = Outcome(
+                session.prompt, session.instance, Failure("get_reward timed out (environment.timeout_s)")
+            )
+
+    def _proceed(self, running: _Running, result: Any, timed_out: bool = False) -> None:
+        assert running.script is not None
+        try:
+            awaited = running.script.throw(TimeoutError()) if timed_out else running.script.send(result)
+        except StopIteration:
+            self.ended.append(running.play)
+            return
+        if isinstance(awaited, Request):
+            self.sampling[awaited] = running
+        else:
+            began = time.monotonic()
+            future = in_background(lambda: (awaited(), time.monotonic() - began))
+            future.add_done_callback(lambda _: self.wake())
+            self.calling[running] = _Call(future, began + running.seconds_left)
+
+    def _take_replies(self) -> bool:
+        # While calls are quick, waiting for them all keeps the decoding steps, and so the run, exactly repeatable.
+        if self.patient and self.calling:
+            self.patient = not wait([call.future for call in self.calling.values()], PATIENCE_S).not_done
+        now = time.monotonic()
+        due = [running for running, call in self.calling.items() if call.future.done() or now > call.deadline]
+        for running in due:
+            future = self.calling.pop(running).future
+            result, seconds = future.result() if future.done() else (None, float("inf"))
+            running.seconds_left -= seconds
+            self._proceed(running, result, timed_out=running.seconds_left < 0)
+        return bool(due)

@@ -1,0 +1,119 @@
+"""Every recipe and example, and the peers' recipes, with a tiny model."""
+
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+import rollwise
+from rollwise.config.loading import load
+from rollwise.learning.reference import Reference
+from rollwise.records.reading import open_run
+from tests.runs import ROWS, as_arguments, digits, groups_of
+
+ROOT = Path(__file__).parents[1]
+NEMO = ROOT.parent / "shared/configs/nemo-rl/examples"
+
+
+@pytest.fixture
+def small(model_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return {
+        "model.name": model_of(max_position_embeddings=2048),
+        "model.dtype": "float32",
+        "sampling.group_size": 2,
+        "sampling.max_new_tokens": 20,
+        "batch.groups": 2,
+        "eval.max_prompts": 2,
+        "run.steps": 2,
+        "run.dir": str(tmp_path / "run"),
+    }
+
+
+@pytest.fixture
+def rows(tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    return str(tmp_path / "rows.jsonl")
+
+
+def assert_trained(folder):
+    assert [row["groups/trained"] for row in open_run(folder).metrics() if row["step"]] == [2, 2]
+    assert all("score" in episode for group in groups_of(folder) for episode in group["episodes"])
+
+
+# A random model gets nothing right, so nothing would pass the filter.
+UNFILTERED = {"batch.filter": "none", "sampling.truncated": "keep"}
+
+
+@pytest.mark.parametrize(
+    "recipe", ["quickstart", "gsm8k", "dapo", "examples/countdown.yaml", "examples/calculator.yaml"]
+)
+def test_recipe(small, rows, recipe):
+    from_hub = not load(recipe).config.data.train[0].source.startswith("builtin:")
+    overrides = (
+        small | UNFILTERED | {"batch.minibatches": 2} | ({"data.train": rows, "data.eval": rows} if from_hub else {})
+    )
+    result = rollwise.train(config=recipe, overrides=overrides)
+    assert_trained(result.run_dir)
+    assert "eval/score" in result.metrics[-1]
+
+
+@pytest.mark.parametrize("script", ["custom_reward.py", "guessing_game.py"])
+def test_script(small, monkeypatch, script):
+    monkeypatch.setattr(sys, "argv", [script, *as_arguments(small | UNFILTERED)])
+    runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+    assert_trained(small["run.dir"])
+
+
+def test_the_python_example_of_the_readme(small, monkeypatch):
+    real = rollwise.train
+    monkeypatch.setattr(
+        rollwise, "train", lambda model, **others: real(**others, overrides=small | UNFILTERED), raising=False
+    )
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], {})
+    assert_trained(small["run.dir"])
+
+
+def test_the_dapo_recipe_has_the_papers_sizes():
+    config = load("dapo").config
+    assert (config.sampling.max_new_tokens, config.reward.overlong.buffer_tokens) == (20480, 4096)
+    assert (config.algorithm.clip_low, config.algorithm.clip_high, config.algorithm.kl_coef) == (0.2, 0.28, 0)
+    assert rollwise.math_score("So the sum is 30 + 4.\n\nAnswer: 34", "34") == 1
+
+
+def test_the_examples_rewards_and_tools_are_right(small):
+    from calculator import calculator
+    from countdown import reaches_target
+    from guessing_game import Game
+
+    answers = ["(8 - 2) * 4", "8 * 3", "24", "8 + 2 + 4", "8 ** 2 ** 4", "__import__('os')"]
+    scores = reaches_target([f"<answer>{each}</answer>" for each in answers], [[2, 4, 8]] * 6, [24] * 6)
+    assert scores == [1, 0, 0, 0, 0, 0]
+    assert calculator("(12 + 7) * 3 / -2") == "-28.5"
+    (game := Game()).reset(secret=40)
+    assert [game.on_message(guess) for guess in ("20", "60", "40")] == [
+        "Higher",
+        "Lower",
+        None,
+    ] and game.get_reward() == 1
+
+
+@pytest.mark.skipif(not NEMO.exists(), reason="NeMo-RL's recipes are not here")
+@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize(
+    "recipe", ["grpo_nanov3", "grpo-deepscaler-1.5b-8K", "grpo-gspo-deepscaler-1.5b-8K", "dapo-qwen2.5-7b.v2"]
+)
+def test_nemo_rl_recipes_with_no_kl_train_with_no_reference(small, monkeypatch, recipe, staleness):
+    monkeypatch.setattr(Reference, "of", lambda policy: pytest.fail("a reference was built"))
+    overrides = small | {"sampling.group_size": 6, "run.max_staleness": staleness, "reward.isolate": False}
+    waive = ["grpo.seq_logprob_error_threshold"] if "nano" in recipe else []
+    file = next(NEMO.rglob(f"{recipe}.yaml"))
+    if waive:
+        with pytest.raises(rollwise.InputError, match="seq_logprob_error_threshold"):
+            rollwise.train(data=ROWS, rewards=digits, config=file, overrides=overrides)
+    rows = rollwise.train(data=ROWS, rewards=digits, config=file, overrides=overrides, waive=waive).metrics
+    assert rows[-1]["step"] == 2 and rows[-1]["update_norm"] > 0 and "kl/reference" not in rows[-1]
