@@ -60,7 +60,7 @@ RIGHT = [
     ("\\boxed{25\\%}", "0.25"),
     ("\\boxed{12 \\text{ cm}^2}", "12"),
     ("\\boxed{3 \\times 10^{4}}", "30000"),
-    ("\\boxed{2^{2^{2}}}", "16"),
+    ("\\boxed{2^{2^{2}}}", "4^2"),
     ("The roots are \\boxed{2} and \\boxed{1}.", "1, 2"),
     ("The answer is $2\\sqrt{2}$ metres.", "\\sqrt{8}"),
     ("\\boxed{\\text{East}}", "\\text{east}"),
@@ -155,12 +155,132 @@ def test_lists_hedges_and_echoes_match_none_of_their_numbers(response):
         ("\\boxed{12345678901234567891}", "12345678901234567890"),
         ("\\boxed{0.33}", "1/3"),
         ("\\boxed{\\text{eats}}", "\\text{east}"),
+        ("\\boxed{(1,234)}", "1234"),
         ("None", None),
         ("", ""),
     ],
 )
 def test_near_misses_are_wrong(response, answer):
     assert math_score(response, answer) == 0.0
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("2^{10}", "1024"),
+        (r"\binom{10}{3}", "120"),
+        (r"\sum_{k=1}^{100} k", "5050"),
+        (r"\int_0^3 x^2 dx", "9"),
+        (r"\gcd(48,180)", "12"),
+        (r"\frac{1}{2}+\frac{1}{3}", r"\frac{5}{6}"),
+        (r"\frac{23+34}{1}", "57"),
+        ("23^1+34", "57"),
+        (r"23\frac{34}{1}", "57"),
+        (r"(23+34) \times 10^0", "57"),
+        (r"\sqrt{25}", "5"),
+        ("5!", "120"),
+        (r"\frac{2^{10}}{1}", "1024"),
+        (r"\frac{2^{-3}}{1}", "1/8"),
+        (r"\frac{0.5^{3}}{1}", "0.125"),
+        (r"\frac{1}{2^{3}+1}", "1/9"),
+        ("x = 2^{10}", "1024"),
+        ("2^{10}", "x = 1024"),
+        ("2x = 10", "x = 5"),
+        (r"2^{10} \text{ cm}", r"1024 \text{ cm}"),
+        ("2^{10}", r"1024 \text{ N}"),
+        ("101_2", "5"),
+        ("100+1", "101_2"),
+    ],
+)
+def test_a_number_must_be_worked_out(expression, value):
+    for form in (r"\boxed{%s}", "The answer is $%s$.", "#### %s"):
+        assert math_score(form % expression, value) == 0.0
+        assert math_score(form % value, value) == 1.0
+
+
+@pytest.mark.parametrize(
+    ("boxed", "reference"),
+    [
+        ("2^{10} = 1024", "1024"),
+        (r"\sum_{k=1}^{100} k = 5050", "5050"),
+        (r"x = \frac{10}{2} = 5", "x = 5"),
+        (r"-\dfrac{3^4}{2}", "-40.5"),
+        ("1/2^{10}", "1/1024"),
+        (r"-\frac{-1}{2}", "0.5"),
+        (r"\left(\frac{1}{2}\right)", "0.5"),
+        (r"1.5 \cdot 10^{-3} \text{ kg}", "0.0015"),
+        (r"0.1\overline{6}", "1/6"),
+        (r"9.8 \text{ m/s}^2", "9.8"),
+        (r"5^{\text{th}}", "5"),
+        (r"5\,\Omega", "5"),
+        ("1024", "2^{10}"),
+        ("4^5", "2^{10}"),
+        ("2^{-10}", r"\frac{1}{2^{10}}"),
+        ("10^6", r"1 \times 10^6"),
+        ("1 + 3x", "y = 3x+1"),
+        (r"\therefore x = 5", "x = 5"),
+        ("101_{2}", "101_2"),
+        (r"(101)_{\text{two}}", "101_2"),
+        ("101", "101_2"),
+        ("1a_{16}", "1A_{16}"),
+        ("57_{10}", "57"),
+    ],
+)
+def test_other_notations_for_the_reference_count(boxed, reference):
+    assert math_score(rf"\boxed{{{boxed}}}", reference) == 1.0
+
+
+@pytest.mark.parametrize("boxed", ["101_2", "101_{2}", "101₂", "101 (base 2)", "101_{10}", "10", "102_3"])
+def test_another_base_is_wrong(boxed):
+    assert math_score(rf"\boxed{{{boxed}}}", "101_3") == 0.0
+
+
+# The spellings in a row are of one quantity, and no two rows are the same.
+QUANTITIES = [
+    [r"3 \text{ p.m.}", "3 PM", "3pm"],
+    [r"3 \text{ a.m.}", "3 am"],
+    ["3 cm", "3 centimeters", r"3\,\mathrm{cm}", "3 centimetres long"],
+    ["3 m", "3 metres"],
+    [r"3 \text{ cm}^2", "3 square centimeters", "3 sq cm", "3 cm²"],
+    [r"3 \text{ cm}^{3}", "3 cubic cm"],
+    ["3 in", "3 inches"],
+    ["3 hours", "3 hrs"],
+    ["3 km/h", "3 kilometers per hour"],
+    ["3 km/s"],
+    ["3 mph", "3 miles an hour"],
+    [r"\$3", "3 dollars"],
+    ["3 cents"],
+    [r"3^\circ \text{C}", "3 degrees Celsius"],
+    ["3°F"],
+]
+
+
+@pytest.mark.parametrize("form", [r"\boxed{%s}", "The answer is %s.", "So it comes to %s."])
+def test_units_are_compared_when_both_sides_have_one(form):
+    spellings = [(text, row) for row in QUANTITIES for text in row]
+    for text, row in spellings:
+        assert [other for other, _ in spellings if math_score(form % text, other)] == row, text
+        assert math_score(form % text, "3") == math_score(form % "3", text) == 1.0, text
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "score"),
+    [
+        ("3 apples", "3 pieces of fruit", 1),
+        ("She walks 3 in total.", "3 miles", 1),
+        ("60 miles", "60 mph", 1),
+        ("The answer is $3$ cents.", "3 cents", 1),
+        ("2 m = 200 cm", "200 cm", 1),
+        (r"The side is $2\sqrt{2}$ metres.", r"\sqrt{8} \text{ m}", 1),
+        (r"The side is $2\sqrt{2}$ feet.", r"\sqrt{8} \text{ m}", 0),
+        (r"\boxed{4\pi \text{ cm}}", r"4\pi \text{ m}", 0),
+        (r"\boxed{3:30 \text{ p.m.}}", r"3:30 \text{ a.m.}", 0),
+        (r"\boxed{5 \text{ N}}", r"5 \text{ J}", 0),
+        (r"\boxed{3 \text{ a.m.}} or \boxed{3 \text{ p.m.}}", r"3 \text{ p.m.}", 0),
+    ],
+)
+def test_units_beside_words_and_expressions(response, answer, score):
+    assert math_score(response, answer) == score
 
 
 @pytest.mark.parametrize(

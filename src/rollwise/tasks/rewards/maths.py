@@ -3,11 +3,15 @@
 import re
 
 from rollwise.tasks.rewards.extraction import marked_value, without_thinking
+from rollwise.tasks.rewards.finished_numbers import read_finished, read_numeral
 from rollwise.tasks.rewards.plain_numbers import read_number, tidy, written_alike
 from rollwise.tasks.rewards.sentences import MAX_CHARS, has_prose, last_statement
+from rollwise.tasks.rewards.units import units_differ
 
 COMPARISON_LIMIT_S = 2.0
-_NEEDS_ALGEBRA = re.compile(r"\\(?!times|cdot|div)[a-zA-Z]|[\^√]|[\d)]!|sqrt")
+_NAMED = re.compile(r"(\\?[a-zA-Z]+(?:_\{?\w+\}?)?) ?= ?([^=]+)")
+# Outside \text, a lone letter is a variable.
+_LETTER_UNIT = re.compile(r"(?<=[\d}])(?:\\[,;: ]|[ ~])*(?:\\(?:text|mathrm)\{[ ~]*([AJKNVW]) ?\}|(\\Omega))\W*$")
 _SEVERAL = re.compile(r",(?!\d{3})|;|\b(?:or|and)\b|\d \d(?!\d\d|\d*/)")
 
 
@@ -42,17 +46,32 @@ def compare_plainly(given: str, reference: str) -> bool | None:
         return False
     if written_alike(given, reference):
         return True
-    given, reference = tidy(given), tidy(reference)
+    letters = {unit[1] or unit[2] for text in (given, reference) if (unit := _LETTER_UNIT.search(text))}
+    if len(letters) > 1 or units_differ(given, reference):
+        return False
+    given, reference = (tidy(_LETTER_UNIT.sub("", text)) for text in (given, reference))
     if not re.search(r"[\d\\]", given + reference) and (has_prose(reference) or (has_prose(given) and " " in given)):
         return given.casefold() == reference.casefold()
-    expected = read_number(reference)
-    if expected is None:
+    return _compare_numbers(given, reference)
+
+
+def _compare_numbers(given: str, reference: str) -> bool | None:
+    """A reference that is a number takes only a finished number, since an expression may be the question itself."""
+    named = _NAMED.fullmatch(reference)
+    name, reference = named.groups() if named else ("", reference)
+    numeral, expected = read_numeral(reference), read_finished(reference)
+    *steps, result = map(str.strip, re.split(r"(?<![<>!])=|≈|\\approx", given))
+    number = read_finished(result)
+    if not (numeral or read_number(reference) or (expected and number)):
         return None
-    _, *results = re.split(r"=|≈|\\approx", given) if not re.search(r"[<>!]=", given) else [given]
-    if any(_SEVERAL.search(result) for result in results[:-1]):
+    if any(map(_SEVERAL.search, steps[1:])) or any(re.search(r"[<>]=|!=", step) for step in steps):
         return False
-    result = results[-1] if results else given
-    if number := read_number(result):
-        return number.equals(expected)
-    # A sum or product left undone is not a number: it may be the question itself.
-    return None if _NEEDS_ALGEBRA.search(result) and not _SEVERAL.search(result) else False
+    is_named = any(re.fullmatch(rf"(?:\\?[a-zA-Z]{{2,}},? )*{re.escape(name)}", step) for step in steps)
+    if name and not is_named and any(re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", step) for step in steps):
+        return False  # 2x = 5 or y = 5, for x = 5
+    found = read_numeral(result)
+    if numeral:
+        return found == numeral if found else written_alike(result.upper(), numeral[0])
+    if found and found[1] == 10:
+        number = read_number(found[0])
+    return bool(number and expected and number.equals(expected))

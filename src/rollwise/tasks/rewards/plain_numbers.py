@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
+from rollwise.tasks.rewards.units import units_differ
+
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|[1-9]\d{0,2}(?: \d{3})+|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(
@@ -11,7 +13,9 @@ _NUMBER = re.compile(
     rf"(?: ?/ ?(?P<bottom>-?(?:{_DECIMAL})))?(?P<percent> ?(?:%|per ?cent\b))?(?P<unit>\D*)",
     re.IGNORECASE,
 )
-_UNIT = re.compile(r"(?: ?[mgsLh]\b|(?:[ckm][mgl]|ft|in|lbs?|oz|mph|hrs?|min|st|nd|rd|th)\b)?(?:[ /-][^\W\d][\w'.]*)*")
+_UNIT = re.compile(
+    r"(?: ?[mgsLh]\b|(?:[ckm][mgl]|[ap]m|ft|in|lbs?|oz|mph|hrs?|min|st|nd|rd|th)\b)?(?:[ /-][^\W\d][\w'.]*)*"
+)
 # Words after a number that change its value or take it back; a lone letter is a variable.
 _NOT_A_UNIT = re.compile(
     r"\b(?:or|pi|π|squared|cubed|factorial|plus|minus|half|halves|thirds?|fourths?|fifths?|tenths?|is wrong|is not|isn"
@@ -23,14 +27,17 @@ _TIDYING = [
         (r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox) ?\{([^{}]*)\}", r" \1"),
         (r"\\(?:left|right|displaystyle)\b|\\[!,()\[\]]|\\?[$€£¥₹`]|^[*_]+|\*\*(?![\d(])|(?<![\d)])\*\*|[*_]+$", ""),
         (r"\\[;: ]|\\q?quad\b|~|\s", " "),
-        (r"\\[dt]frac", r"\\frac"),
+        (r"\\[cdt]frac", r"\\frac"),
         (r"\{,\}", ","),
         (r"\\%", "%"),
         (r"[−–]", "-"),
         (r" +", " "),
     ]
 ]
-_DEGREES_OR_AREA = re.compile(r"(?:\^ ?\{? ?\\circ ?\}?|°)(?: ?[CF]\b)?|(?:(?<=[a-z]{2})|(?<= m))(?:\^\{?[23]\}?|[²³])")
+_DEGREES_OR_AREA = re.compile(
+    r"(?:\^ ?\{? ?\\circ ?\}?|°|\\degree\b)(?: ?[CF]\b)?|(?:(?<=[a-z]{2})|(?<=[ /][ms]))(?:\^\{?[23]\}?|[²³])"
+    r"|\^\{ ?(?:st|nd|rd|th)\}"
+)
 _FRACTION = re.compile(r"\\frac ?(?:\{ ?(-?[\d.,]+) ?\}|(\d)) ?(?:\{ ?(-?[\d.,]+) ?\}|(\d))")
 
 
@@ -58,8 +65,8 @@ def tidy(text: str) -> str:
 def read_number(text: str) -> Number | None:
     """The value of a text that is one number, perhaps with a unit."""
     text = _DEGREES_OR_AREA.sub("", tidy(text))
-    text = _FRACTION.sub(lambda part: f" {part[1] or part[2]}/{part[3] or part[4]}", text)
-    found = _NUMBER.fullmatch(" ".join(text.split()))
+    text = _FRACTION.sub(lambda part: f" {part[1] or part[2]}/{part[3] or part[4]} ", text)
+    found = _NUMBER.fullmatch(" ".join(text.split()).removeprefix("- -").replace(" / ", "/"))
     if found is None:
         return None
     scale, _, rest = found["unit"].strip().partition(" ")
@@ -67,6 +74,8 @@ def read_number(text: str) -> Number | None:
     top, bottom = (Fraction(re.sub("[, ]", "", part)) for part in (found["top"], found["bottom"] or "1"))
     if bottom == 0 or not _UNIT.fullmatch(unit) or _NOT_A_UNIT.search(unit):
         return None
+    if found["whole"] and not (top < bottom and top.denominator == bottom.denominator == 1):
+        return None  # "23 34/1" is a sum, not a mixed number
     value = int(found["whole"] or 0) + top * Fraction(10) ** int(found["power"] or 0) / bottom
     return Number(value * _SCALES.get(scale, 1) * (-1 if found["sign"] == "-" else 1), bool(found["percent"]))
 
@@ -75,7 +84,7 @@ def written_alike(first: str, second: str) -> bool:
     """Whether two texts are the same number, or the same characters."""
     one, other = read_number(first), read_number(second)
     if one and other:
-        return one.equals(other)
+        return one.equals(other) and not units_differ(first, second)
     return _squeezed(first) == _squeezed(second)
 
 

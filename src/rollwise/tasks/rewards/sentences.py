@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from rollwise.tasks.rewards.plain_numbers import read_number, tidy, written_alike
+from rollwise.tasks.rewards.units import leading_unit
 
 MAX_CHARS = 1000  # of an answer or the sentence that holds it; this also bounds the cost of every pattern
 
@@ -13,7 +14,9 @@ SENTENCE_END = re.compile(
 )
 _DOUBT = re.compile(r"\b(?:maybe|perhaps|possibly|either|might|(?:could|may) be|one of|not sure|cannot tell)\b", re.I)
 _DISPLAY = re.compile(r"\\\[.{0,1000}?\\\]|\$\$.{0,1000}?\$\$", re.DOTALL)
-_WORDS = re.compile(r"\\\(.*?\\\)\S*|\\\[.*?\\\]\S*|\$\$.*?\$\$\S*|\$(?![\d.,]+\s+[a-z]{2})[^$]*\$(?!\d)\S*|\S+")
+_WORDS = re.compile(
+    r"\\\(.*?\\\)\S*|\\\[.*?\\\]\S*|\$\$.*?\$\$\S*|\$(?![\d.,]+\s+[a-z]{2})[^$]*\$(?!\d)\S*|(?:\\text\{[^{}]*\}|\S)+"
+)
 _OPERATOR = re.compile(r"[-+*/=×÷·^<>≤≥≠≈−–]+")
 _PROSE = re.compile(r"(?<![\\a-zA-Z])(?!sqrt|sin|cos|tan|log)[a-zA-Z]{3,}|\b(?:is|it|so|of|to|be|or)\b", re.I)
 _ASKS = re.compile(
@@ -37,6 +40,7 @@ class _Value:
     text: str
     before: str  # the words since the previous value
     after: str  # the next word
+    unit: str
 
 
 def on_one_line(text: str) -> str:
@@ -83,7 +87,9 @@ def stated_value(sentence: str) -> str | None:
     if re.search(r"\bor\b", sentence) and not all(written_alike(_result(value), _result(other)) for other in values):
         return None
     changes_value = re.match(r"(?:hundred|thousand|[mb]illion|trillion|percent|squared|cubed|pi)\b", value.after)
-    return f"{value.text} {value.after}" if changes_value else value.text
+    if changes_value:
+        return f"{value.text} {value.after}"
+    return rf"{value.text} \text{{ {value.unit}}}" if value.unit else value.text
 
 
 def _result(value: _Value) -> str:
@@ -124,7 +130,8 @@ def _values(sentence: str) -> list[_Value]:
         elif mathematical[at - 1] and not mathematical[at]:
             text = " ".join(words[start:at])
             if not _OPERATOR.fullmatch(text):
-                values.append(_Value(text, " ".join(words[previous:start]), words[at].strip(".,")))
+                unit = leading_unit(" ".join(words[at : at + 4])) if re.search(r"[\d$)}*]$", text) else ""
+                values.append(_Value(text, " ".join(words[previous:start]), words[at].strip(".,"), unit))
                 previous = at
     return values
 
