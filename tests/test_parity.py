@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.tiny import FAMILIES, OTHERS, Rig, assert_close, lessons_of, plain_logprobs, plain_model
+from tests.tiny import FAMILIES, OTHERS, Rig, assert_close, episode_of, lessons_of, plain_logprobs, plain_model
 
 PROMPTS = ["0123456789 today 1?", "0123456789 today 22 abc?", "d"]
 PLAIN_PATH = {"gemma2", "lfm2", "mamba", "bloom"}
@@ -99,3 +99,20 @@ def test_bfloat16_stays_close(tiny, lora):
     assert 0 < metrics["mismatch/kl"] < 0.002
     assert metrics["kl/reference"] < 1e-6
     assert metrics["update_norm"] > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_gradients_of_long_answers_point_the_same_way(model_of, family):
+    lessons = lessons_of(
+        [episode_of([1, 5, 6], [4 + (index * turn) % 20 for index in range(150)]) for turn in (1, 3, 7)]
+    )
+    wide, narrow = (Rig(model_of(family), dtype=dtype).gradients(lessons) for dtype in ("float32", "bfloat16"))
+    wide, narrow = (torch.cat([each.flatten() for each in gradients.values()]) for gradients in (wide, narrow))
+    assert torch.cosine_similarity(wide, narrow, dim=0) > 0.995
+
+
+def test_lora_on_a_mixture_of_experts_reaches_the_sampler(model_of):
+    rig = Rig(model_of("qwen3_moe"), {"model.lora": True, "optimizer.lr": 1e-2})
+    assert rig.learn(lessons_of(rig.sample(PROMPTS)))["update_norm"] > 0
+    rig.sampler.update(rig.policy.sampling_weights(), 1)
+    assert rig.learn(lessons_of(rig.sample(PROMPTS)))["ratio/max"] == pytest.approx(1, abs=1e-4)

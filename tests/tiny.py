@@ -40,6 +40,7 @@ FAMILIES = {
 OTHERS = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
     "granite": GROUPED | {"logits_scaling": 4.0},
+    "qwen3_moe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.0},
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},

@@ -45,6 +45,7 @@ class Episode:
     stop: Stop
     text: str  # with several turns, the model's last
     messages: tuple[Message, ...] = ()  # all that followed the prompt, with tools or an environment
+    observation: str = ""  # what its environment added to the prompt
 
     def __post_init__(self) -> None:
         if not self.prompt_ids or not any(self.sampled):

@@ -2,6 +2,7 @@ import pytest
 
 from rollwise.algorithm.lessons import make_lessons
 from rollwise.algorithm.selection import select
+from rollwise.algorithm.shaping import shaped_reward
 from rollwise.config.loading import load
 from rollwise.episodes import Failure, Grade, Group, Prompt, Score, Stop
 from tests.tiny import episode_of
@@ -72,3 +73,12 @@ def test_rounding_noise_is_no_difference():
     assert run([0.5, 0.5001])[0].fate == "flat"
     assert run([0.5, 0.5001], settings={"batch.min_std": 1e-5})[0].fate == "trained"
     assert run([0.1] * 3, settings={"batch.filter": "none", "algorithm.scale": "group"})[1] == {0: 0, 1: 0, 2: 0}
+
+
+@pytest.mark.parametrize(
+    ("stop", "replied", "penalty"), [(Stop.EOS, 0, 0), (Stop.EOS, 6, -0.6), (Stop.TURNS, 1, -1), (Stop.TIME, 1, -1)]
+)
+def test_the_overlong_penalty_counts_replies_and_is_whole_for_any_cut_off_episode(stop, replied, penalty):
+    config = load({"sampling.max_new_tokens": 10} | OVERLONG).config
+    episode = episode_of([1], [4] * (replied + 2), sampled=[True, *[False] * replied, True], stop=stop)
+    assert shaped_reward(episode, grade_of(1), config) == pytest.approx(1 + penalty)

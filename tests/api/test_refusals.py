@@ -1,11 +1,14 @@
 """Bad input is refused before any weights are loaded, and leaves nothing behind."""
 
 import json
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
 import rollwise
 from rollwise.api import parts
+from rollwise.config.schema import ModelSettings
 from rollwise.model import loading
 from tests.runs import ROWS, groups_of, train
 
@@ -74,3 +77,31 @@ def test_a_row_with_no_answer_for_the_only_reward(tiny, tmp_path, no_weights):
 def test_overrides_reach_the_model(tiny, tmp_path):
     result = train(tiny, tmp_path, {"model.overrides": {"rms_norm_eps": 0.01}})
     assert json.loads((result.model_dir / "config.json").read_text())["rms_norm_eps"] == 0.01
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_overriding_the_rotary_scaling_keeps_its_base(model_of, key):
+    settings = ModelSettings(
+        name=model_of("qwen3", rope_theta=1e6), overrides={key: {"rope_type": "yarn", "factor": 4.0}}
+    )
+    rope = loading.load_config(settings).rope_parameters
+    assert (rope["rope_type"], rope["factor"], rope["rope_theta"]) == ("yarn", 4, 1e6)
+
+
+def test_a_quantised_model(tiny, tmp_path, no_weights):
+    config = shutil.copytree(tiny, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
+    with pytest.raises(rollwise.InputError, match="unquantised"):
+        train(config.parent, tmp_path / "run")
+
+
+def test_a_key_among_a_rewards_arguments(tiny, tmp_path):
+    with pytest.raises(rollwise.InputError, match="environment variable") as refused:
+        train(tiny, tmp_path, rewards=[{"name": lambda completions, api_key: [], "args": {"api_key": "sk-1"}}])
+    assert "sk-1" not in str(refused.value)
+
+
+def test_a_disk_with_no_room_for_a_checkpoint(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(rollwise.InputError, match="A checkpoint takes"):
+        train(tiny, tmp_path)

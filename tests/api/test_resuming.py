@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import rollwise
 from rollwise.learning import checkpoints
+from rollwise.learning.micro_batches import MicroBatch
 from rollwise.learning.optimizer import Optimizer
 from rollwise.loop import interrupt
 from rollwise.loop.listener import Listener
@@ -189,3 +190,49 @@ def test_lora_saves_an_adapter_and_a_merged_model_that_agree(tiny, tmp_path):
     merged = plain_model(result.model_dir)(IDS).logits
     torch.testing.assert_close(PeftModel.from_pretrained(plain_model(tiny), tmp_path / "adapter")(IDS).logits, merged)
     assert (merged - plain_model(tiny)(IDS).logits).abs().max() > 0.01
+
+
+def test_edited_reward_code_is_noticed(tiny, tmp_path, capsys):
+    def scaled(factor):
+        return lambda completions: [factor * score for score in digits(completions)]
+
+    first = train(tiny, tmp_path, rewards=[scaled(1)])
+    assert train(tiny, tmp_path, rewards=[scaled(1)]) == first
+    for other in (scaled(-1), lambda completions: digits(completions)):
+        with pytest.raises(rollwise.InputError, match="other code"):
+            train(tiny, tmp_path, rewards=[other])
+    train(tiny, tmp_path, {"run.steps": 3}, [scaled(-1)])
+    assert "Changed: the code" in capsys.readouterr().err
+
+
+def test_evaluations_under_other_settings_do_not_compete_for_the_best(tiny, tmp_path):
+    def falling(completions, prompts, trainer_state):
+        return [-trainer_state.global_step] if prompts[0] == "a" else digits(completions)
+
+    settings, held_out = {"run.eval_every": 1, "run.keep_checkpoints": 1}, [{"prompt": "a"}]
+    train(tiny, tmp_path, settings, [falling], eval_data=held_out)
+    assert open_run(tmp_path).checkpoint_steps() == [1, 2]
+    train(tiny, tmp_path, settings | {"run.steps": 5, "eval.temperature": 0}, [falling], eval_data=held_out)
+    assert open_run(tmp_path).checkpoint_steps() == [3, 5]
+
+
+def test_a_run_that_starts_again_is_evaluated_again(tiny, tmp_path):
+    def only_held_out(completions):
+        return [7.0] if len(completions) == 1 else 1 / 0
+
+    with pytest.raises(rollwise.RunError):
+        train(tiny, tmp_path, rewards=[only_held_out], eval_data=ROWS[:3])
+    assert open_run(tmp_path).metrics()[0]["eval/score"] == 7
+    assert train(tiny, tmp_path, eval_data=ROWS[:3]).metrics[0]["eval/score"] <= 1
+
+
+@pytest.mark.parametrize(("owner", "name"), [(NativeSampler, "step"), (MicroBatch, "logprobs")])
+def test_running_out_of_memory_saves_the_last_whole_step(tiny, tmp_path, monkeypatch, owner, name):
+    def fail(*_):
+        if len(open_run(tmp_path).metrics()) == 2:
+            raise torch.OutOfMemoryError
+
+    before_each_call(monkeypatch, owner, name, fail)
+    with pytest.raises(rollwise.RunError, match="Out of memory"):
+        train(tiny, tmp_path, {"run.steps": 5})
+    assert open_run(tmp_path).checkpoint_steps() == [2]

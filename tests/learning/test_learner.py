@@ -173,11 +173,11 @@ def fail_above(rig, most_tokens):
 
 
 def test_running_out_of_memory_halves_the_micro_batch_and_gives_the_same_gradient(tiny):
-    lessons, settings = stale_lessons(tiny, lengths=(2, 3, 30, 30, 30, 30)), {"sampling.max_new_tokens": 30}
-    rig = Rig(tiny, settings, micro=128)
+    lessons, settings = stale_lessons(tiny, lengths=(2, 3, 30, 30, 30, 30)), {"sampling.max_new_tokens": 200}
+    rig = Rig(tiny, settings, micro=128, recompute=True)
     fail_above(rig, 40)
     torch.testing.assert_close(rig.gradients(lessons), Rig(tiny, settings).gradients(lessons), atol=1e-6, rtol=1e-4)
-    assert rig.learner.token_limit == 32 and len(rig.notices) == 2
+    assert len(rig.notices) == 2 and all("micro-batches of" in notice for notice in rig.notices)
 
 
 def test_running_out_of_memory_on_one_episode_ends_with_a_remedy(tiny):

@@ -17,7 +17,7 @@ from rollwise.model.dialogue import Dialogue
 from rollwise.model.distribution import Distribution
 from rollwise.sampling.protocol import Options
 from rollwise.tasks.environments.loading import load_environment
-from tests.runs import groups_of, same_weights, train, untimed, weights_of
+from tests.runs import ROWS, SMALL, groups_of, same_weights, train, untimed, weights_of
 from tests.tiny import EOS, Rig, assert_close, plain_logprobs, plain_model
 
 # Like reasoning models' templates, it rewrites earlier turns.
@@ -42,7 +42,7 @@ class ThreeTurns:
 def begin(rig, factory=None, tools=(), count=6, limit=200, stop=(), **settings):
     given = {"factory": factory} | {tool.__name__: tool for tool in tools}
     settings = EnvironmentSettings(factory=factory and "factory", tools=[tool.__name__ for tool in tools], **settings)
-    environment = load_environment(settings, given)
+    environment = load_environment(settings, given, {})
     player = Conversations(rig.sampler, World(environment, Dialogue(rig.chat, environment.tools)), lambda: None)
     options = Options(Distribution(), limit, stop)
     plays = [Play(Prompt("12?", {"answer": str(seed)}), seed, options) for seed in range(count)]
@@ -245,3 +245,47 @@ def test_rewards_get_messages_and_environments_in_their_own_process(tiny, tmp_pa
 def test_bad_tools_and_environments_are_refused(tiny, tmp_path, arguments, message):
     with pytest.raises(rollwise.InputError, match=message):
         train(tiny, tmp_path, **arguments)
+
+
+def test_with_an_environment_the_default_reward_is_its_own(tiny, tmp_path):
+    settings = SMALL | {"sampling.max_new_tokens": 60, "sampling.stop": list("abc"), "run.dir": str(tmp_path)}
+    rows = rollwise.train(tiny, ROWS, config=settings, environment=ThreeTurns).metrics
+    assert [name for name in rows[0] if name.startswith("function/")] == ["function/environment"]
+
+
+def test_what_reset_adds_is_recorded_and_must_fit(tiny, tmp_path):
+    class Wordy(ThreeTurns):
+        def reset(self, answer, **_):
+            super().reset()
+            return " " + "7" * (600 if answer == "3" else 2)
+
+    settings = {"sampling.max_new_tokens": 60, "sampling.stop": list("abc"), "batch.groups": 10, "run.steps": 1}
+    train(tiny, tmp_path, settings, ["environment"], ROWS[:10], environment=Wordy)
+    for group in groups_of(tmp_path):
+        assert group["episodes"][0]["text"].startswith("[reset]  77")
+        assert ("over the limit of 452" in group["episodes"][0].get("error", "")) == (group["answer"] == "3")
+
+
+def test_no_more_episodes_are_played_at_once_than_allowed(tiny):
+    live, counts = set(), []
+
+    class Counted(ThreeTurns):
+        def reset(self, **row):
+            live.add(self)
+            counts.append(len(live))
+            super().reset(**row)
+
+        def get_reward(self):
+            live.remove(self)
+
+    play(Rig(tiny), Counted, count=9, max_concurrent=2)
+    assert len(counts) == 9 and max(counts) == 2
+
+
+def test_a_file_with_both_an_environment_and_a_reward_is_run_once(tiny, tmp_path):
+    (tmp_path / "both.py").write_text(
+        "class Game:\n    def reset(self): pass\n"
+        "def knows(environments): return [float(isinstance(each, Game)) for each in environments]\n"
+    )
+    settings = {"environment.factory": f"{tmp_path}/both.py:Game", "run.steps": 1, "batch.max_groups_tried": 2}
+    assert train(tiny, tmp_path / "run", settings, [f"{tmp_path}/both.py:knows"]).metrics[0]["score/generated"] == 1

@@ -1,3 +1,5 @@
+from datetime import date
+
 import pytest
 
 from rollwise.config.schema import DataSettings
@@ -45,3 +47,13 @@ def test_a_template_comes_as_text_or_as_a_file(tmp_path):
 
 def test_a_prompt_may_begin_the_answer():
     assert text_of([{"role": "user", "content": "1"}, {"role": "assistant", "content": "22"}]).endswith("a:22")
+
+
+def test_a_string_is_taken_as_it_stands_if_it_is_templated_already_or_the_user_says_so():
+    assert text_of("<s>a:12</s>a:") == "<s>a:12</s>a:"
+    assert text_of("12?", chat_template="none") == "<s>12?"
+
+
+def test_a_template_gets_the_date_on_which_the_run_began():
+    chat = Chat(make_tokenizer("{{ strftime_now('%Y%m%d') }}"), DataSettings(), frozenset(), date(2020, 1, 2))
+    assert chat.tokenizer.decode(chat.encode("1")) == "20200102"

@@ -1,6 +1,7 @@
 """Against the chat templates of real models, which TRL ships."""
 
 import json
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from rollwise.episodes import Stop
 from rollwise.errors import InputError
 from rollwise.model.chat import Chat
 from rollwise.model.dialogue import Dialogue
-from rollwise.model.tool_calls import read_turn
+from rollwise.model.tool_calls import read_turn, schema_of
 from tests.tiny import episode_of
 
 NO_TOOLS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|im_end|>{% endfor %}<assistant>"
@@ -53,7 +54,8 @@ def turn_of(dialogue, text):
 
 
 @pytest.mark.parametrize(
-    ("name", "end"), [("qwen2_5", "<|im_end|>"), ("qwen3", "<|im_end|>"), ("llama3_1", "<|eot_id|>")]
+    ("name", "end"),
+    [("qwen2_5", "<|im_end|>"), ("qwen3", "<|im_end|>"), ("llama3_1", "<|eot_id|>"), ("qwen3_coder", "<|im_end|>")],
 )
 def test_an_episode_built_turn_by_turn_is_what_the_template_writes_whole(name, end):
     dialogue = dialogue_with(real_template(name), end)
@@ -76,6 +78,9 @@ def test_a_tokenizers_own_response_template_reads_the_calls():
     assert said["tool_calls"][0]["function"] == CALL and "hm" not in said.get("content", "")
     malformed = dialogue.message_of(turn_of(dialogue, "<tool_call>\n{oops\n</tool_call><|im_end|>"), 0)
     assert "error" in malformed["tool_calls"][0]["function"]
+    for odd in ("5", "null", json.dumps([CALL])):
+        said = dialogue.message_of(turn_of(dialogue, f"<tool_call>{odd}</tool_call><|im_end|>"), 0)
+        assert all(isinstance(call["function"], dict) for call in said["tool_calls"])
 
 
 def test_a_template_with_no_place_for_tools_gets_them_as_text():
@@ -104,4 +109,21 @@ def test_a_template_that_cannot_be_continued_is_refused(template):
     ],
 )
 def test_the_usual_forms_of_a_call(text, count):
-    assert [call["function"] for call in read_turn(text, text).get("tool_calls", [])] == [CALL] * count
+    assert [call["function"] for call in read_turn(text, text, []).get("tool_calls", [])] == [CALL] * count
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [("gemma", "<end_of_turn>"), ("phi4_mini", "<|end|>"), ("olmo3_instruct", "<|im_end|>"), ("lfm2", "<|im_end|>")],
+)
+def test_a_template_whose_calls_cannot_be_read_is_asked_for_ours(name, end):
+    dialogue = dialogue_with(real_template(name), end)
+    assert not dialogue.knows_tools and "To use one, write <tool_call>" in dialogue.chat.render(QUESTION)
+    between = dialogue.tokens_between([{"role": "tool", "name": "add", "content": "5 \ud83d"}], Stop.EOS)
+    assert "<tool_response>5 ?</tool_response>" in dialogue.tokenizer.decode(between)
+
+
+def test_the_bound_arguments_of_a_partial_are_kept_from_the_model():
+    for tool in (partial(add, 12345), partial(add, a=12345)):
+        parameters = schema_of("add", tool)["function"]["parameters"]
+        assert list(parameters["properties"]) == parameters["required"] == ["b"]

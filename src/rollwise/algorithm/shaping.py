@@ -12,5 +12,9 @@ def overlong_penalty(length: int, limit: int, overlong: Overlong) -> float:
 def shaped_reward(episode: Episode, grade: Grade, config: Config) -> float:
     reward = grade.score.total + grade.shaping
     if config.reward.overlong is not None:
-        reward += overlong_penalty(episode.length, config.sampling.max_new_tokens, config.reward.overlong)
+        # Tools' replies use the limit up too, and an episode out of turns or time did not finish either.
+        limit = config.sampling.max_new_tokens
+        reward += overlong_penalty(
+            limit if episode.stop.cut_off else len(episode.token_ids), limit, config.reward.overlong
+        )
     return reward

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rollwise.api.inputs import Job
 from rollwise.api.parts import load_parts, memory_errors, open_task
-from rollwise.api.resuming import kernels_for
+from rollwise.api.resuming import date_of, kernels_for
 from rollwise.config.changes import changed
 from rollwise.config.checks import require_model_and_data
 from rollwise.errors import InputError
@@ -34,7 +34,7 @@ def run_evaluation(job: Job, saved: tuple[Run, Path] | None, listener: Listener)
         ):
             listener.notice("This run held nothing out, so it may have trained on these prompts. Give data.eval.")
 
-    with open_task(replace(job, config=config), listener, hold_out=True) as task, memory_errors():
+    with open_task(replace(job, config=config), listener, hold_out=True, today=date_of(run)) as task, memory_errors():
         parts = load_parts(config, task, kernels_for(run, config), listener, learns=False)
         if checkpoint is not None:
             listener.notice(f"Evaluating {checkpoint}.")

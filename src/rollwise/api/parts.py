@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from types import ModuleType
 
 import torch
 from transformers import PreTrainedConfig
@@ -49,16 +52,18 @@ class Parts:
 
 
 @contextmanager
-def open_task(job: Job, listener: Listener, hold_out: bool) -> Iterator[Task]:
+def open_task(job: Job, listener: Listener, hold_out: bool, today: date | None = None) -> Iterator[Task]:
     config = job.config
     data = load_data(config.data, hold_out=hold_out, given=job.data)
     for notice in data.notices:
         listener.notice(notice)
     has_answers = data.train.has_answers and (data.eval is None or data.eval.has_answers)
-    environment = load_environment(config.environment, job.functions)
+    modules: dict[Path, ModuleType] = {}  # a file that holds both an environment and a reward is run once
+    environment = load_environment(config.environment, job.functions, modules)
     with Scorer(
-        with_environment_reward(config.reward, environment, has_answers),
+        with_environment_reward(config.reward, environment),
         given=job.functions,
+        modules=modules,
         filter=config.batch.filter,
         columns=data.train.columns | (data.eval.columns if data.eval else set()),
         has_answers=has_answers,
@@ -72,8 +77,15 @@ def open_task(job: Job, listener: Listener, hold_out: bool) -> Iterator[Task]:
                     "Fill it in, remove the row, or add a reward function that needs no answer."
                 )
         model_config, tokenizer = loading.load_config(config.model), loading.load_tokenizer(config.model)
-        chat = Chat(tokenizer, config.data, loading.end_tokens(config.model, model_config, tokenizer))
-        world = World(environment, Dialogue(chat, environment.tools)) if environment else None
+        chat = Chat(tokenizer, config.data, loading.end_tokens(config.model, model_config, tokenizer), today)
+        world = None
+        if environment is not None:
+            dialogue = Dialogue(chat, environment.tools)
+            if dialogue.schemas and not dialogue.knows_tools:
+                listener.notice(
+                    "The chat template has no tool calls that rollwise can read, so the prompt asks for its own form."
+                )
+            world = World(environment, dialogue, context_of(model_config), config.data.max_prompt_tokens)
 
         def fit(prompts: PromptSet, new_tokens: int) -> tuple[PromptSet, int]:
             fitting, longest = fit_prompts(

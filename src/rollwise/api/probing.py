@@ -80,7 +80,7 @@ def _longer_lengths(
         return None
     listener.notice(f"{cut_off:.0%} were cut off. Sampling some again with up to {limit} tokens.")
     again = _sample(config, task, parts, LONGER_EPISODES // 2, 2, limit)
-    return [episode.length for group in again for episode in group.episodes]
+    return [len(episode.token_ids) for group in again for episode in group.episodes]
 
 
 def _empty_score(task: Task, groups: list[Group]) -> float | None:

@@ -1,13 +1,21 @@
 """Decides how a run goes on from what its folder holds."""
 
+from datetime import date
+from importlib.metadata import version
+
+from rollwise.api.inputs import Job
 from rollwise.config.changes import changed
 from rollwise.config.schema import Config
 from rollwise.errors import InputError
 from rollwise.learning.checkpoints import Position, read_position
 from rollwise.loop.listener import Listener
 from rollwise.model.kernels import Kernels, can_prepack, choose_device, choose_kernels
+from rollwise.records.format import FORMAT, Header
 from rollwise.records.reading import Run
+from rollwise.tasks.digest import code_digest
 
+_LIBRARIES = ("rollwise", "torch", "transformers", "peft")
+_SHAPE_EVALUATION = ("eval.", "data.", "reward.functions", "sampling.", "environment.")
 _FIX = "Undo that, or choose another run.dir."
 
 
@@ -33,12 +41,43 @@ def resume_position(earlier: Run | None, config: Config, listener: Listener) -> 
     return position.model_copy(update={"empty_steps": 0}) if changes else position
 
 
-def require_same_data(earlier: Run | None, fingerprint: str) -> None:
+def header_for(earlier: Run | None, job: Job, fingerprint: str, step: int, listener: Listener) -> Header:
+    """All but the plan, which needs the model. Refuses data or code that the run cannot go on with."""
+    config = job.config
+    names = [
+        *(each.name for each in config.reward.functions),
+        *config.environment.tools,
+        config.environment.factory or "",
+    ]
+    code, compared_from = code_digest(names, job.functions), 0
     if earlier is not None and earlier.header["data"] != fingerprint and _has_trained(earlier):
         raise InputError(
             f"The training prompts are not those that {earlier.paths.root} began with, so its place among them has no "
             f"meaning. The data has changed, or data.*, or what run.eval_every holds out. {_FIX}"
         )
+    if earlier is not None and step:
+        if edited := earlier.header["code"] != code:
+            if step == config.run.steps:
+                raise InputError(
+                    f"{earlier.paths.root} has finished, and was trained with other code for its rewards or tools. "
+                    "Choose another run.dir to train with this code, or raise run.steps to go on with it."
+                )
+            listener.notice("Changed: the code of the rewards, the tools or the environment.")
+        rescored = edited or any(change.key.startswith(_SHAPE_EVALUATION) for change in changed(earlier.config, config))
+        compared_from = step + 1 if rescored else min(earlier.header["compared_from"], step + 1)
+    return Header(
+        format=FORMAT,
+        versions={name: version(name) for name in _LIBRARIES},
+        data=fingerprint,
+        code=code,
+        began=date_of(earlier).isoformat(),
+        compared_from=compared_from,
+        plan={},
+    )
+
+
+def date_of(run: Run | None) -> date:
+    return date.today() if run is None else date.fromisoformat(str(run.header["began"]))
 
 
 def kernels_for(earlier: Run | None, config: Config) -> Kernels:

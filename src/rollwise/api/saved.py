@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from rollwise.api.resuming import date_of
 from rollwise.errors import InputError
 from rollwise.learning import checkpoints
 from rollwise.model import loading
@@ -23,7 +24,13 @@ def find_checkpoint(folder: Path, step: int | str | None) -> tuple[Run, Path]:
     run = open_run(folder)
     if not (steps := run.checkpoint_steps()):
         raise InputError(f"{folder} has no checkpoint yet.")
-    chosen = steps[-1] if step is None else best_step(run.metrics(), steps) if step == "best" else step
+    chosen = (
+        best_step(run.metrics(), steps, run.header["compared_from"])
+        if step == "best"
+        else steps[-1]
+        if step is None
+        else step
+    )
     if chosen is None:
         raise InputError(f"No checkpoint of {folder} was evaluated, so none is the best. Give a step's number.")
     if str(chosen) not in map(str, steps):
@@ -38,7 +45,7 @@ def export_checkpoint(folder: Path, out: Path, step: int | str | None) -> Path:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Choose another.")
     settings = run.config.model
-    chat = Chat(loading.load_tokenizer(settings), run.config.data, frozenset())
+    chat = Chat(loading.load_tokenizer(settings), run.config.data, frozenset(), date_of(run))
     model = loading.load_weights(settings, loading.load_config(settings), torch.float32, torch.device("cpu"))
     policy = Policy(Network(model, fast=False), settings.lora, run.config.run.seed)
     checkpoints.load_into(policy.trained, checkpoint / checkpoints.WEIGHTS)

@@ -1,12 +1,13 @@
 """A whole training run, from its settings to its saved model."""
 
+import shutil
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from rollwise.api.inputs import Job
 from rollwise.api.parts import Task, load_parts, memory_errors, open_task
-from rollwise.api.resuming import kernels_for, require_same_data, resume_position
+from rollwise.api.resuming import date_of, header_for, kernels_for, resume_position
 from rollwise.config.changes import default_run_dir
 from rollwise.config.checks import require_trainable
 from rollwise.config.schema import Config
@@ -23,8 +24,10 @@ from rollwise.loop.keeper import Keeper
 from rollwise.loop.listener import Listener
 from rollwise.loop.training import Loop
 from rollwise.model.kernels import DTYPES
+from rollwise.model.memory import GIB
 from rollwise.model.policy import Policy
-from rollwise.records.files import replacing
+from rollwise.records.files import replacing, writing
+from rollwise.records.format import Header, RunPaths
 from rollwise.records.reading import Run
 from rollwise.records.trackers import Trackers, require_trackers
 from rollwise.records.writing import Recorder, claim
@@ -50,20 +53,22 @@ def run_training(job: Job, listener: Listener) -> Result:
 
     with claim(root) as earlier, memory_errors():
         position = resume_position(earlier, config, listener)
-        with open_task(job, listener, hold_out=config.run.eval_every is not None) as task:
-            require_same_data(earlier, task.train.fingerprint)
+        with open_task(job, listener, hold_out=config.run.eval_every is not None, today=date_of(earlier)) as task:
+            header = header_for(earlier, job, task.train.fingerprint, position.step, listener)
             try:
-                ending, policy = _run_loop(config, task, earlier, position, recorder, listener, interrupt)
+                ending, policy = _run_loop(config, task, earlier, header, position, recorder, listener, interrupt)
             except InterruptedRunError:
                 listener.notice(f"Interrupted. {root} is saved, and the same command resumes it.")
                 interrupt.pass_on()
                 raise
-        if policy.adapter is not None:
-            with replacing(recorder.paths.adapter) as folder:
-                policy.save_adapter(folder)
-        with replacing(recorder.paths.model) as folder:
-            policy.save_model(folder, task.chat.tokenizer)
-        write_report([root])
+        with interrupt.listening():
+            if policy.adapter is not None:
+                with replacing(recorder.paths.adapter) as folder:
+                    policy.save_adapter(folder)
+            with replacing(recorder.paths.model) as folder:
+                policy.save_model(folder, task.chat.tokenizer)
+            with writing(recorder.paths.report):
+                write_report([root])
     interrupt.pass_on()  # a signal that came during the last save
     return Result(root, recorder.paths.model, recorder.rows, ending.ok, ending.message)
 
@@ -72,6 +77,7 @@ def _run_loop(
     config: Config,
     task: Task,
     earlier: Run | None,
+    header: Header,
     position: checkpoints.Position,
     recorder: Recorder,
     listener: Listener,
@@ -85,8 +91,9 @@ def _run_loop(
         checkpoints.load_into(learner.optimizer.state, recorder.paths.checkpoint(step) / checkpoints.OPTIMIZER)
         parts.rollouts.sampler.update(parts.policy.sampling_weights(), step)
 
-    plan = asdict(kernels) | asdict(parts.sizes) | {"fast_path": parts.policy.network.fast}
-    for name in recorder.begin(config, task.train.fingerprint, plan, step):
+    _require_room(recorder.paths, parts.policy)
+    header["plan"] = asdict(kernels) | asdict(parts.sizes) | {"fast_path": parts.policy.network.fast}
+    for name in recorder.begin(config, header, step):
         listener.notice(f"The checkpoint {name} was left half written, and is discarded.")
     listener.begin(recorder.rows, config.run.steps)
     with closing(Trackers(config, recorder.paths.root, listener.notice, step)) as trackers, interrupt.listening():
@@ -105,3 +112,13 @@ def _run_loop(
             empty_steps=position.empty_steps,
         )
         return loop.run(), parts.policy
+
+
+def _require_room(paths: RunPaths, policy: Policy) -> None:
+    """Found out now, and not at the first save."""
+    needed = 12 * sum(weight.numel() for weight in policy.trained.values())  # a weight and its two moments
+    if (free := shutil.disk_usage(paths.root).free) < needed:
+        raise InputError(
+            f"A checkpoint takes {needed / GIB:.1f} GiB, and the disk of {paths.root} has {free / GIB:.1f} GiB free. "
+            "Make room, or choose another run.dir."
+        )

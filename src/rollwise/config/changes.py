@@ -18,6 +18,7 @@ _NOT_IN_FOLDER_NAME = (
     "reward.timeout_s",
     "reward.isolate",
     "reward.workers",
+    "environment.max_concurrent",
     "batch.max_empty_steps",
     "algorithm.preset",  # the values that it chose are in
     "eval",

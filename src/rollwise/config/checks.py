@@ -112,6 +112,14 @@ def _name_faults(config: Config) -> Iterator[str]:
         yield f"model.device must be auto, cpu, cuda or cuda:N (such as cuda:0), but is {config.model.device!r}."
     if config.model.lora and not (config.model.lora.targets and all(config.model.lora.targets)):
         yield "model.lora.targets needs the names of layers, such as [q_proj, v_proj], or all-linear."
+    for function in config.reward.functions:
+        for name in filter(
+            re.compile(r"(?i)(api_?key|secret_?key|password|(access|auth|api)_?token)$").search, function.args
+        ):
+            yield (
+                f"reward.functions: args.{name} of {function.name} would be written to the run folder. Read it from an "
+                "environment variable in the function; judge takes that variable's name as api_key_env."
+            )
     for key, value in dotted(config).items():
         if isinstance(value, str) and not value.strip() and key != "data.system_prompt":
             yield f"{key} is blank. Give it a value, or leave it out."
@@ -135,7 +143,7 @@ def _other_notices(config: Config, own: set[str]) -> Iterator[str]:
     if config.batch.filter == "none" and "batch.min_std" in own:
         yield "batch.min_std has no effect with batch.filter=none."
     if not (config.environment.tools or config.environment.factory):
-        for key in sorted(own & {"environment.max_turns", "environment.timeout_s"}):
+        for key in sorted(own & {"environment.max_turns", "environment.timeout_s", "environment.max_concurrent"}):
             yield f"{key} has no effect without environment.tools or environment.factory."
     if config.optimizer.lr == 0:
         yield "optimizer.lr is 0, so the model will not change."

@@ -45,6 +45,8 @@ def load(
     settings = stack(preset, base, chosen)
     if settings.get("reward.overlong") is not None:
         settings.setdefault("reward.overlong.buffer_tokens", max(1, _value(given, "sampling.max_new_tokens") // 5))
+    if settings.get("environment.factory") is not None:
+        settings.setdefault("reward.functions", [{"name": "environment"}])
     config = Config.model_validate(nested(settings))
     notices += _preset_notices(config, preset, base, chosen)
     return Loaded(config, import_notices + notices + cross_check(config), blockers)

@@ -73,7 +73,7 @@ class DataSettings(Section):
     prompt_template: str | None = None
     """Text around each prompt: `{prompt}` stands for it, and `{NAME}` for another column."""
     chat_template: str | None = None
-    """A Jinja template, or its file, in place of the model's. A model with none gets plain text."""
+    """A Jinja template, or its file, in place of the model's. With `none`, plain prompts are taken as they stand."""
     chat_template_args: dict[str, Any] = {}
     """Arguments of the chat template, such as `enable_thinking`."""
 
@@ -98,7 +98,8 @@ class Overlong(Section):
 
 class RewardSettings(Section):
     functions: list[RewardFunction] = [RewardFunction(name="math")]
-    """The reward functions; a bare name stands for `{name: ...}`."""
+    """The reward functions; a bare name stands for `{name: ...}`. With an `environment.factory`, the default is
+    `environment`."""
     timeout_s: Positive = 30
     """The time that one function may take for one group."""
     isolate: bool = True
@@ -118,6 +119,8 @@ class EnvironmentSettings(Section):
     """An episode is cut off after this many turns of the model."""
     timeout_s: Positive = 300
     """An episode is cut off once its tools and its environment have taken this long in all."""
+    max_concurrent: Count = 256
+    """How many episodes are played at once."""
 
 
 class SamplingSettings(Section):

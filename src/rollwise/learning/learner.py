@@ -1,7 +1,7 @@
 """Turns a batch of lessons into updates of the policy."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol, TypeVar
@@ -58,6 +58,8 @@ class Learner:
         self.reference: Reference | None = Reference.of(policy) if config.algorithm.kl_coef > 0 else None
         self.optimizer = Optimizer(policy.trained, config.optimizer)
         self.token_limit = sizes.micro_batch_tokens
+        self.updates = 0  # begun, since this learner was made
+        self._in_hand: MicroBatch | None = None
         self.recomputes = False
         if sizes.recompute:
             self._recompute_activations()
@@ -94,6 +96,7 @@ class Learner:
             unreached -= {lesson.serial for lesson in minibatch}
             norm = self.optimizer.gradient_norm()
             if math.isfinite(norm):
+                self.updates += 1
                 moved = self.optimizer.step(lr, norm)
                 measures.merge(seen)
                 measures.add("grad_norm", norm)
@@ -108,8 +111,7 @@ class Learner:
     @torch.no_grad()
     def _look(self, lessons: Sequence[Lesson], proximal: Proximal, pause: Callable[[], None]) -> Measures:
         measures = Measures()
-        for batch in split(lessons, self.network, self.token_limit):
-            pause()
+        for batch in self._micro_batches(lessons, pause):
             _remember(batch, batch.logprobs(self.network, self.distribution, self.dtype).cut, proximal, measures)
         return measures
 
@@ -120,10 +122,11 @@ class Learner:
         self.optimizer.clear_gradients()
         algorithm, measures, losses = self.config.algorithm, Measures(), []
         totals = Totals.of([lesson.episode.length for lesson in lessons], self.config.sampling.max_new_tokens)
-        for batch in split(lessons, self.network, self.token_limit):
-            pause()
+        for batch in self._micro_batches(lessons, pause):
             # First, so that its memory is free again, and the adapter back on, before the policy's pass.
-            reference = self.reference and self.reference.logprobs(batch, self.distribution.temperature, self.dtype)
+            reference = None
+            if self.reference is not None:
+                reference = self.reference.logprobs(batch, self.distribution.temperature, self.dtype)
             current = batch.logprobs(self.network, self.distribution, self.dtype)
             if first:
                 _remember(batch, current.cut.detach(), proximal, measures)
@@ -145,21 +148,27 @@ class Learner:
         measures.add("loss", torch.stack(losses).sum())
         return measures
 
+    def _micro_batches(self, lessons: Sequence[Lesson], pause: Callable[[], None]) -> Iterator[MicroBatch]:
+        for batch in split(lessons, self.network, self.token_limit):
+            pause()
+            self._in_hand = batch
+            yield batch
+
     def _within_memory(self, work: Callable[[], Result]) -> Result:
-        """Tries again with half the micro-batch, and at last with recomputed activations."""
+        """Tries again with half the micro-batch that failed, and at one episode with recomputed activations."""
         while True:
             try:
                 return work()
             except torch.OutOfMemoryError:
                 pass  # leaving the handler frees the failed pass
-            if self.token_limit > self.config.sampling.max_new_tokens:
-                self.token_limit //= 2
+            if self._in_hand is not None and len(self._in_hand.lessons) > 1:
+                self.token_limit = len(self._in_hand.pack.tokens) // 2
                 self.notify(f"Out of memory: trying again with micro-batches of {self.token_limit} tokens.")
             elif not self.recomputes:
                 self._recompute_activations()
-                self.token_limit = 1
-                self.notify("Out of memory: trying again one episode at a time, with recomputed activations.")
+                self.notify("Out of memory: trying again with recomputed activations.")
             else:
+                self.optimizer.clear_gradients()
                 raise RunError(
                     "Out of memory with one episode at a time. Lower sampling.max_new_tokens or use model.lora."
                 )

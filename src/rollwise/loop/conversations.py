@@ -1,6 +1,7 @@
 """Plays episodes of several turns. Each goes at its own pace, so a slow tool holds up only its own."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
@@ -26,6 +27,8 @@ Script = Generator[Callable[[], Any] | Request, Any, None]
 class World:
     environment: Environment
     dialogue: Dialogue
+    context: int | None = None
+    max_prompt_tokens: int | None = None
 
 
 @dataclass(eq=False)
@@ -44,18 +47,25 @@ class _Call:
 class Conversations:
     def __init__(self, sampler: Sampler, world: World, wake: Callable[[], None]) -> None:
         self.sampler, self.dialogue, self.environment, self.wake = sampler, world.dialogue, world.environment, wake
+        self.world = world
+        self.queued: deque[Play] = deque()
         self.sampling: dict[Request, _Running] = {}
         self.calling: dict[_Running, _Call] = {}
         self.ended: list[Play] = []
         self.patient = True
 
     def begin(self, group: Sequence[Play]) -> None:
-        for play in group:
-            running = _Running(play, self.environment.settings.timeout_s)
+        self.queued += group
+
+    def _start_queued(self) -> None:
+        settings = self.environment.settings
+        while self.queued and len(self.sampling) + len(self.calling) < settings.max_concurrent:
+            running = _Running(self.queued.popleft(), settings.timeout_s)
             running.script = self._converse(running)
             self._proceed(running, None)
 
     def advance(self) -> tuple[list[Play], bool]:
+        self._start_queued()
         worked = self._take_replies() | self.sampler.busy
         for request, episode in self.sampler.step() if self.sampler.busy else ():
             self._proceed(self.sampling.pop(request), episode)
@@ -69,9 +79,15 @@ class Conversations:
             yield session.open
         except TimeoutError:
             session.failure = Failure(f"reset timed out after {settings.timeout_s:g} s (environment.timeout_s)")
-        # An episode needs a token, even to be counted as failed.
-        options = replace(play.options, max_new_tokens=1) if session.failure else play.options
-        request = Request(self.dialogue.chat.encode(session.prompt), play.seed, options, has_turns=True)
+        ids, options = self.dialogue.chat.encode(session.prompt), play.options
+        room = min(self.world.max_prompt_tokens or len(ids), (self.world.context or 2**62) - options.max_new_tokens)
+        if len(ids) > room:
+            session.failure = Failure(
+                f"with what reset returned, the prompt has {len(ids)} tokens, over the limit of {room}"
+            )
+        if session.failure:  # an episode needs a token, even to be counted as failed
+            ids, options = ids[:1], replace(options, max_new_tokens=1)
+        request = Request(ids, play.seed, options, has_turns=True)
         self.sampler.submit(request)
 
         messages: list[Message] = []
@@ -101,7 +117,7 @@ class Conversations:
             self.sampler.resume(request, between)
         self.sampler.release(request)
 
-        play.episode = replace(episode, stop=stop, text=said.get("content") or "", messages=tuple(messages))
+        play.episode = replace(episode, stop=stop, messages=tuple(messages), observation=session.observation)
         running.seconds_left = max(running.seconds_left, LEAST_CLOSING_S)
         try:
             play.outcome = yield session.close

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a stop at the next safe point."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a stop at the next safe point."""
 
 import signal
 import threading
@@ -35,7 +35,11 @@ class Interrupt:
     @contextmanager
     def listening(self) -> Iterator[None]:
         on_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main_thread else ()
+        numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
+        if (
+            numbers and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        ):  # nohup asks for a run to outlive its terminal
+            numbers.append(signal.SIGHUP)
         earlier = {number: signal.signal(number, self.request) for number in numbers}
         try:
             yield

@@ -24,7 +24,7 @@ class Keeper:
 
     def is_due(self, step: int) -> bool:
         rows = self.recorder.rows
-        if "eval/score" in rows[-1] and best_step(rows, [*self.steps(), step]) == step:
+        if "eval/score" in rows[-1] and best_step(rows, [*self.steps(), step], self.recorder.compared_from) == step:
             return True
         if self.settings.checkpoint_every is None:
             return time.monotonic() - self.saved_at >= USUAL_INTERVAL_S
@@ -37,7 +37,10 @@ class Keeper:
             checkpoints.save(folder, self.learner.policy.trained, self.learner.optimizer.state, position)
             self.saved_at = time.monotonic()
         steps = self.steps()
-        kept = {*steps[-self.settings.keep_checkpoints :], best_step(self.recorder.rows, steps)}
+        kept = {
+            *steps[-self.settings.keep_checkpoints :],
+            best_step(self.recorder.rows, steps, self.recorder.compared_from),
+        }
         with writing(self.paths.checkpoints):
             for folder in {self.paths.checkpoint(step) for step in steps if step not in kept}:
                 if folder != self.last_healthy(healthy_until):

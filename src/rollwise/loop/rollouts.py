@@ -83,6 +83,8 @@ class Rollouts:
                     seed=pending.seed % 2**32,
                     outcomes=outcomes,
                 )
+                for each in pending.plays:
+                    each.outcome = None  # so that an environment is freed as soon as it is scored
                 pending.grades.add_done_callback(lambda _: self.news.set())
         return worked
 

@@ -83,6 +83,7 @@ def _group_record(step: int, selection: Selection, taught: dict[tuple[int, int],
         )
         if isinstance(grade, Grade):
             record["score"], record["parts"] = grade.score.total, {**grade.notes, **grade.score.parts}
+            record["right"] = grade.score.right
         else:
             record["error"] = grade.reason
         if fate is Fate.TRAINED and (lesson := taught.get((group.serial, member))):
@@ -104,9 +105,9 @@ def _group_record(step: int, selection: Selection, taught: dict[tuple[int, int],
 
 def _transcript(episode: Episode) -> str:
     """The model's first turn as it is, and each later message after its role."""
-    turns = []
+    turns = [f"[reset] {episode.observation}"] if episode.observation else []
     for message in episode.messages:
         calls = [json.dumps(call["function"], default=str) for call in message.get("tool_calls", ())]
         label = f"[{message['role']}] " if turns else ""
-        turns.append(label + " ".join(filter(None, [message.get("content"), *calls])))
+        turns.append(label + " ".join(filter(None, [message.get("reasoning_content"), message.get("content"), *calls])))
     return "\n".join(turns) if turns else episode.text

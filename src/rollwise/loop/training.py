@@ -1,13 +1,11 @@
 """The one loop. It is synchronous when the collector may not run ahead, and asynchronous when it may."""
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 
 from rollwise.algorithm.lessons import make_lessons
 from rollwise.config.schema import Config
 from rollwise.diagnosis.live import Watch
-from rollwise.errors import RollwiseError
 from rollwise.learning.learner import Learner
 from rollwise.loop import endings
 from rollwise.loop.driver import Driver
@@ -36,7 +34,7 @@ class Loop:
     interrupt: Interrupt
     step: int  # the last that has ended, and the version of the weights
     empty_steps: int
-    _between_steps: bool = True  # the weights, the optimizer and the records all stand at `step`
+    _whole_at: int | None = 0  # the learner's count of updates when it last agreed with the records
 
     def run(self) -> endings.Ending:
         try:
@@ -47,10 +45,13 @@ class Loop:
                     if self.keeper.is_due(self.step):
                         self._save()
                 self._evaluate_if_due(last=True)
-        except (InterruptedRunError, RollwiseError):
-            if self._between_steps:
-                with suppress(RollwiseError if self.interrupt.signal is None else ()):  # the first error is the cause
+        except Exception as error:
+            if self._whole_at == self.learner.updates:
+                try:
                     self._save()
+                except Exception:
+                    if isinstance(error, InterruptedRunError):  # otherwise the first error is the cause to report
+                        raise
             raise
         self._save()
         return ending
@@ -60,14 +61,8 @@ class Loop:
         batch = self.driver.next_batch(self.interrupt.check)  # sample, score, drop cut-off, keep if scores differ
         sampled = time.perf_counter()
         lessons = make_lessons(batch.selections, self.config)  # shape, advantages
-
-        self._between_steps = False
-        try:
-            learned = self.learner.learn(lessons, batch.step, self.interrupt)
-        except InterruptedRunError:
-            self._between_steps = True  # raised only before the first update
-            raise
-        taught = time.perf_counter()
+        learned = self.learner.learn(lessons, batch.step, self.interrupt)
+        taught, self._whole_at = time.perf_counter(), None
         with self.driver.paused():
             batch = collector.settle(batch, learned.unreached)
             collector.rollouts.sampler.update(self.learner.policy.sampling_weights() if lessons else (), batch.step)
@@ -81,7 +76,8 @@ class Loop:
             "time/step": time.perf_counter() - began,
         }
         self.recorder.add_row(row)
-        self.step, self.empty_steps, self._between_steps = batch.step, 0 if lessons else self.empty_steps + 1, True
+        self.step, self._whole_at = batch.step, self.learner.updates
+        self.empty_steps = 0 if lessons else self.empty_steps + 1
 
         self.listener.stepped(row)
         self._announce(row | self._evaluate_if_due(last=self.step == self.config.run.steps, announce=False))

@@ -37,6 +37,8 @@ def _dispatch(
     # A short start-up check could miss a cap that only large scores reach.
     if attention_mask is not None or others.get("softcap") is not None or others.get("s_aux") is not None:
         raise NotImplementedError("its attention has a bias, a soft cap or sinks")
+    # Under autocast, the rotary tables leave queries and keys wider than the values.
+    query, key = query.to(value.dtype), key.to(value.dtype)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     return rollwise_attend(query, key, value, scale, sliding_window).transpose(1, 2).contiguous(), None
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,34 @@ from rollwise.episodes import Message
 from rollwise.errors import InputError
 from rollwise.model.packing import Ids
 
+_DATE_CALL = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+
 
 class Chat:
-    def __init__(self, tokenizer: Any, settings: DataSettings, end_tokens: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Any, settings: DataSettings, end_tokens: frozenset[int], today: date | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.end_tokens = end_tokens
         self.arguments = dict(settings.chat_template_args)
-        self.system_suffix = ""
-        if settings.chat_template is not None:
+        self.preface, self.preface_is_system = "", True  # text for every chat to begin with
+        self.raw_strings = settings.chat_template == "none"
+        if settings.chat_template is not None and not self.raw_strings:
             # Set on the tokenizer, so that the saved model keeps the template that it was trained with.
             tokenizer.chat_template = _read_template(settings.chat_template)
         self.has_template = bool(tokenizer.chat_template)
         self._check_arguments()
+        if isinstance(template := tokenizer.chat_template, str):  # or prompts would change at midnight
+            day = today or date.today()
+            self.arguments["chat_template"] = _DATE_CALL.sub(lambda call: repr(day.strftime(call[2])), template)
+        self.openers = tuple(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
 
     def encode(self, content: str | list[Message]) -> Ids:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        if self.has_template:
+        # Text that opens with a special token has been through a template already.
+        if self.has_template and not (
+            isinstance(content, str) and (self.raw_strings or content.startswith(self.openers))
+        ):
             # A template writes its own special tokens; letting the tokenizer add them would double the BOS.
             return tuple(self.tokenizer.encode(self.render(messages), add_special_tokens=False, verbose=False))
         text = content if isinstance(content, str) else "".join(f"{turn['content']}\n\n" for turn in messages)
@@ -42,9 +55,10 @@ class Chat:
     def render(self, messages: list[Message]) -> str:
         # A prompt that ends with the assistant's words is the start of its answer.
         begun = messages[-1]["role"] == "assistant"
-        if self.system_suffix:
-            system = messages[0]["content"] + "\n\n" if messages[0]["role"] == "system" else ""
-            messages = [{"role": "system", "content": system + self.system_suffix}, *messages[bool(system) :]]
+        if self.preface and self.preface_is_system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.preface}, *messages]
+        elif self.preface:
+            messages = [messages[0] | {"content": f"{self.preface}\n\n{messages[0]['content']}"}, *messages[1:]]
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
@@ -62,12 +76,8 @@ class Chat:
         text: str = self.tokenizer.decode(written, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return text
 
-    @property
-    def template_words(self) -> set[str]:
-        return set(re.findall(r"\w+", str(self.tokenizer.chat_template or "")))
-
     def _check_arguments(self) -> None:
-        words = self.template_words
+        words = set(re.findall(r"\w+", str(self.tokenizer.chat_template or "")))
         for name in self.arguments:
             if name not in words:
                 nearest = difflib.get_close_matches(name, words, n=1)

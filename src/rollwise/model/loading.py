@@ -39,15 +39,33 @@ def load_config(settings: ModelSettings) -> PreTrainedConfig:
     with _reading(settings, "config") as source:
         config: PreTrainedConfig = AutoConfig.from_pretrained(**source)
         known = config.to_dict()
+    if getattr(config, "quantization_config", None):
+        raise InputError(
+            f"model.name: {settings.name} is quantised, and its weights cannot be trained or merged. "
+            "Name the unquantised model; model.lora=true needs the least memory."
+        )
     for key in settings.overrides:
-        if not hasattr(config, key):
+        if not hasattr(config, key) and not (key == "rope_theta" and "rope_parameters" in known):
             nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
             raise InputError(f"model.overrides: {settings.name} has no setting {key!r}. Did you mean {nearest!r}?")
     if settings.overrides:
         with _reading(settings, "config, with model.overrides,"):
-            config = type(config).from_dict(known | settings.overrides)
+            config = type(config).from_dict(_merged(known, settings.overrides))
             config.name_or_path = str(settings.name)
     return config
+
+
+def _merged(known: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Key by key, or changing the rotary scaling would also reset its base to the class's default."""
+    merged = dict(known)
+    for key, value in overrides.items():
+        if "rope_parameters" in known and key in ("rope_scaling", "rope_theta"):  # their older places
+            key, value = "rope_parameters", {key: value} if key == "rope_theta" else value or {"rope_type": "default"}
+        if key == "rope_parameters" and isinstance(value, dict) and "type" in value:
+            value = {"rope_type": value["type"]} | value
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merged(merged[key], value) if both else value
+    return merged
 
 
 def load_tokenizer(settings: ModelSettings) -> Any:
@@ -79,9 +97,10 @@ def load_skeleton(settings: ModelSettings, config: PreTrainedConfig) -> Model:
 
 def load_weights(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> Model:
     with _reading(settings, "weights") as source:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             **source, config=config, dtype=dtype, output_loading_info=True
         )
+        model, report = loaded
         if report["missing_keys"]:
             raise ValueError(f"it has no weights for {sorted(report['missing_keys'])[0]}, which would start at random")
     # A head that is marked as tied but differs is loaded apart. Saving under the old mark would lose it.

@@ -29,7 +29,7 @@ def add_adapter(model: Model, settings: Lora, seed: int) -> Adapter:
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,  # type: ignore[arg-type]
-        target_modules=settings.targets,
+        target_modules=layers if isinstance(settings.targets, str) else settings.targets,  # never fused experts
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
         task_type="CAUSAL_LM",
     )

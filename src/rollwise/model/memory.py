@@ -14,6 +14,7 @@ from rollwise.model.loading import Model
 GIB = 2**30
 LOGITS_PER_CHUNK = 2**24  # the learner computes this many logits at a time, whatever the batch
 CHUNKS_KEPT = 3  # for the backward pass, which computes any others again
+SAMPLED_LOGITS = 2**26  # the most in one decoding step
 MOST_MICRO_BATCH_TOKENS = 2**15
 
 
@@ -25,13 +26,14 @@ class Shape:
     trained: int
     layers: int
     hidden: int
+    vocabulary: int
     activations: int  # kept for the backward pass, for each token in each layer
     cached: int  # keys and values for each token, over all layers
 
     @classmethod
     def of(cls, skeleton: Model) -> "Shape":
         config = skeleton.config.get_text_config()
-        hidden = skeleton.get_input_embeddings().weight.shape[1]
+        vocabulary, hidden = skeleton.get_input_embeddings().weight.shape
         layers = getattr(config, "num_hidden_layers", 1)
         heads = getattr(config, "num_attention_heads", None) or 1
         head_size = getattr(config, "head_dim", None) or hidden // heads
@@ -42,6 +44,7 @@ class Shape:
             trained=sum(weight.numel() for weight in skeleton.parameters() if weight.requires_grad),
             layers=layers,
             hidden=hidden,
+            vocabulary=vocabulary,
             activations=9 * hidden + 3 * heads * head_size + 4 * (inner if isinstance(inner, int) else 4 * hidden),
             cached=2 * layers * key_size,
         )
@@ -74,11 +77,13 @@ def resident_bytes(shape: Shape, config: Config, kernels: Kernels, learns: bool)
     parts = {
         "weights": shape.weights * (size if lora else 4),
         "the sampler's copy": shape.weights * size,
-        "logits": min((CHUNKS_KEPT + 4) * 4 * LOGITS_PER_CHUNK, 64 * shape.weights),
+        "logits": 4 * min(3 * SAMPLED_LOGITS + (CHUNKS_KEPT + 3) * LOGITS_PER_CHUNK, 4096 * shape.vocabulary),
     }
     if learns:
         several_updates = config.batch.minibatches * config.batch.passes > 1  # the starting weights are kept
         parts["gradients and optimizer"] = shape.trained * (12 + 4 * several_updates + 2 * (size == 2))
+        if not lora:  # each micro-batch makes the head's gradient apart, before it is added
+            parts["gradients and optimizer"] += shape.vocabulary * shape.hidden * 8
         if config.algorithm.kl_coef > 0 and not lora:
             parts["the reference"] = shape.weights * 4
     return parts
@@ -89,7 +94,7 @@ def plan_sizes(shape: Shape, config: Config, kernels: Kernels, longest: int, mem
     size = DTYPES[kernels.dtype].itemsize
     parts = resident_bytes(shape, config, kernels, learns)
     spare = memory - sum(parts.values())
-    cache_token = shape.cached * (4 if kernels.device == "cpu" else size)
+    cache_token = shape.cached * (8 if kernels.device == "cpu" else 4 + size) // 2  # keys stay in float32
     plain_token = shape.layers * shape.activations * (size + 1)  # norms and the residual stay in float32
     lean_token = shape.layers * shape.hidden * 4 + 2 * shape.activations * (size + 1)
 

@@ -16,6 +16,9 @@ class Header(TypedDict):
     format: int
     versions: dict[str, str]  # of the libraries
     data: str  # a fingerprint of the training prompts
+    code: str  # of the reward functions, tools and environment
+    began: str  # the date that chat templates are given, however long the run lasts
+    compared_from: int  # earlier evaluations had other settings, and do not compete for the best
     plan: dict[str, Any]  # what was chosen for the machine: device, dtype, kernels and sizes
 
 
@@ -26,6 +29,7 @@ class EpisodeRecord(TypedDict):
     versions: list[int]  # of its first and last token
     fate: str  # a Fate
     score: NotRequired[float]
+    right: NotRequired[bool]  # every function that is not shaping gave at least 1
     parts: NotRequired[dict[str, float]]  # each reward function's own value
     error: NotRequired[str]  # in place of a score
     reward: NotRequired[float]  # if it was trained on

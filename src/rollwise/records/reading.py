@@ -77,7 +77,7 @@ def read_lines(path: Path) -> list[Any]:
     return objects
 
 
-def best_step(rows: list[Row], among: list[int]) -> int | None:
+def best_step(rows: list[Row], among: list[int], since: int) -> int | None:
     """Of these steps, the earliest with the highest held-out score."""
-    scores = {int(row["step"]): row["eval/score"] for row in rows if "eval/score" in row}
+    scores = {int(row["step"]): row["eval/score"] for row in rows if "eval/score" in row and row["step"] >= since}
     return max((step for step in among if step in scores), key=scores.__getitem__, default=None)

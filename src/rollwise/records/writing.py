@@ -4,9 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -14,11 +12,10 @@ from rollwise.config.schema import Config
 from rollwise.config.yaml_text import write_yaml
 from rollwise.errors import InputError
 from rollwise.records.files import PARTIAL, clear_leftovers, replacing, sync, writing
-from rollwise.records.format import FORMAT, HEADER_KEY, GroupRecord, Header, Row, RunPaths
+from rollwise.records.format import HEADER_KEY, GroupRecord, Header, Row, RunPaths
 from rollwise.records.reading import Run, numbered_steps, open_run, read_lines
 
 LOCK = ".rollwise-lock"
-LIBRARIES = ("rollwise", "torch", "transformers", "peft")
 
 
 @contextmanager
@@ -57,13 +54,12 @@ class Recorder:
     def __init__(self, root: Path) -> None:
         self.paths = RunPaths(root)
         self.rows: list[Row] = []
+        self.compared_from = 0
 
-    def begin(self, config: Config, fingerprint: str, plan: dict[str, Any], step: int) -> list[str]:
+    def begin(self, config: Config, header: Header, step: int) -> list[str]:
         """Takes the records back to the checkpoint at `step`. Returns the checkpoints that were left unfinished."""
-        self.rows = [row for row in read_lines(self.paths.metrics) if row["step"] <= step]
-        header = Header(
-            format=FORMAT, versions={name: version(name) for name in LIBRARIES}, data=fingerprint, plan=plan
-        )
+        self.rows = [row for row in read_lines(self.paths.metrics) if row["step"] <= step] if step else []
+        self.compared_from = header["compared_from"]
         with replacing(self.paths.config) as path:
             path.write_text(write_yaml({HEADER_KEY: header} | config.model_dump(mode="json")), encoding="utf-8")
         self._rewrite_metrics()

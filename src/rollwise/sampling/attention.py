@@ -76,14 +76,14 @@ class Decode:
         own_keys, own_values = self.own.layer(layer, key, value)
         prompt_keys, prompt_values = (stored[:, :, : self.prompt_width] for stored in self.prompts.layers[layer])
         own_keys[self.slot, :, self.last] = key[0].transpose(0, 1).to(own_keys.dtype)
-        own_values[self.slot, :, self.last] = value[0].transpose(0, 1).to(own_keys.dtype)
+        own_values[self.slot, :, self.last] = value[0].transpose(0, 1).to(own_values.dtype)
 
         # [episodes, key heads, query heads of each, head size]
         queries = (query[0].transpose(0, 1).to(own_keys.dtype) * scale).unflatten(1, (key.shape[1], -1))
         scores = torch.cat(
             [self._by_prompt(queries, prompt_keys.mT), self._by_slot(queries, own_keys[:, :, : self.own_width].mT)], -1
         )
-        weights = scores.masked_fill_(self._hidden_keys(window), -torch.inf).softmax(-1)
+        weights = scores.masked_fill_(self._hidden_keys(window), -torch.inf).softmax(-1).to(own_values.dtype)
         output = self._by_prompt(weights[..., : self.prompt_width], prompt_values)
         output += self._by_slot(weights[..., self.prompt_width :], own_values[:, :, : self.own_width])
         return output.flatten(1, 2).transpose(0, 1)[None].to(query.dtype)

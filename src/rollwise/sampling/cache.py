@@ -44,11 +44,11 @@ class Pool:
         """A layer's storage, made on first use to suit its keys and values."""
         if index == len(self.layers):
             # Attention scores lose too much in bfloat16, and a CPU gains little from it on such small matrices.
-            dtype = value.dtype if value.is_cuda else torch.float32
+            dtypes = torch.float32, value.dtype if value.is_cuda else torch.float32
             self.layers.append(
                 [
                     new.new_zeros(self.slots, new.shape[1], self.length, new.shape[3], dtype=dtype)
-                    for new in (key, value)
+                    for new, dtype in zip((key, value), dtypes, strict=True)
                 ]
             )
         return self.layers[index]

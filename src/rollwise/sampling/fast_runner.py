@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from rollwise.model.memory import SAMPLED_LOGITS
 from rollwise.model.network import Network
 from rollwise.model.packing import Ids, pack
 from rollwise.sampling.attention import CatchUp, Decode, Prefill
@@ -22,6 +23,8 @@ class FastRunner:
     def __init__(self, network: Network, cache_tokens: int) -> None:
         self.network = network
         self.cache_tokens = cache_tokens
+        vocabulary = len(network.model.get_input_embeddings().weight)
+        self.most_episodes = min(MOST_EPISODES[network.device.type], SAMPLED_LOGITS // vocabulary)
         self.clear()
 
     def clear(self) -> None:
@@ -36,7 +39,7 @@ class FastRunner:
             prompt_need = prompt_room if len(draft.prompt) <= prompt_room else rounded(len(draft.prompt))
             own_need = own_room if len(draft.tokens) < own_room else rounded(len(draft.tokens))
             tokens = (len(prompts) + (draft.prompt not in prompts)) * prompt_need + (len(admitted) + 1) * own_need
-            if admitted and (tokens > self.cache_tokens or len(admitted) == MOST_EPISODES[self.network.device.type]):
+            if admitted and (tokens > self.cache_tokens or len(admitted) == self.most_episodes):
                 break
             admitted[draft] = prompts[draft.prompt] = None
             prompt_room, own_room = prompt_need, own_need

@@ -9,7 +9,7 @@ STUCK = r"\boxed{\sum_{k=1}^{10^{12}} \frac{\sin(k^{2})}{k!+1} + \binom{10^{9}}{
 def test_huge_and_stuck_answers_spare_their_neighbours(bench, gone, eventually):
     before = set(psutil.Process().children(recursive=True))
     scorer = bench("math", isolate=True, workers=1, timeout_s=2)
-    totals = scorer.totals(r"\boxed{9^{9^{9^9}}}", STUCK, r"\boxed{\sqrt{25}}", "5", "6")
+    totals = scorer.totals(r"\boxed{9^{9^{9^9}}}", STUCK, r"\boxed{\sqrt{25}}", "5", "6", answer=r"\sqrt{25}")
     assert totals == [0, "math timed out comparing this answer", 1, 1, 0]
     started = set(psutil.Process().children(recursive=True)) - before
     scorer.scorer.close()

@@ -175,6 +175,7 @@ def test_near_misses_are_wrong(response, answer):
         (r"\frac{1}{2}+\frac{1}{3}", r"\frac{5}{6}"),
         (r"\frac{23+34}{1}", "57"),
         ("23^1+34", "57"),
+        ("114/2", "57"),
         (r"23\frac{34}{1}", "57"),
         (r"(23+34) \times 10^0", "57"),
         (r"\sqrt{25}", "5"),

@@ -34,10 +34,11 @@ class Environment:
         return {**self.functions, **{name: getattr(instance, name) for name in public}}
 
 
-def load_environment(settings: EnvironmentSettings, given: Mapping[str, Tool]) -> Environment | None:
+def load_environment(
+    settings: EnvironmentSettings, given: Mapping[str, Tool], modules: dict[Path, ModuleType]
+) -> Environment | None:
     if not settings.tools and settings.factory is None:
         return None
-    modules: dict[Path, ModuleType] = {}
 
     def find(name: str, setting: str) -> Tool:
         found: Tool = given[name] if name in given else find_in_file(name, setting, modules)[1]
@@ -47,7 +48,8 @@ def load_environment(settings: EnvironmentSettings, given: Mapping[str, Tool]) -
 
     found = [find(name, "environment.tools") for name in settings.tools]
     names = [
-        getattr(tool, "__name__", name.rpartition(":")[2]) for tool, name in zip(found, settings.tools, strict=True)
+        getattr(getattr(tool, "func", tool), "__name__", name.rpartition(":")[2])
+        for tool, name in zip(found, settings.tools, strict=True)
     ]
     factory = None if settings.factory is None else find(settings.factory, "environment.factory")
     environment = Environment(settings, dict(zip(names, found, strict=True)), factory, _example(factory, settings))
@@ -74,15 +76,15 @@ def _refuse_twins(names: Sequence[str]) -> None:
             raise InputError(f"environment.tools: each tool needs a name of its own, and {name} is not one. Rename it.")
 
 
-def with_environment_reward(
-    settings: RewardSettings, environment: Environment | None, has_answers: bool
-) -> RewardSettings:
-    """An environment's `get_reward` always counts. The default, `math`, gives way to it in data with no answers."""
+def with_environment_reward(settings: RewardSettings, environment: Environment | None) -> RewardSettings:
+    """An environment's `get_reward` always counts."""
     offers = environment is not None and hasattr(environment.example, "get_reward")
     listed = any(function.name == "environment" for function in settings.functions)
     if listed and not offers:
-        raise InputError("The reward environment needs an environment.factory whose class has a get_reward method.")
+        raise InputError(
+            "The reward environment needs an environment.factory whose class has a get_reward method. Add one, or name "
+            "other reward.functions."
+        )
     if listed or not offers:
         return settings
-    others = [] if settings.functions == RewardSettings().functions and not has_answers else settings.functions
-    return settings.model_copy(update={"functions": [*others, RewardFunction(name="environment")]})
+    return settings.model_copy(update={"functions": [*settings.functions, RewardFunction(name="environment")]})

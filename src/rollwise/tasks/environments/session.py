@@ -31,6 +31,7 @@ class Session:
         content = prompt.content
         self.prompt: list[Message] = [{"role": "user", "content": content}] if isinstance(content, str) else content
         self.instance: Any = None
+        self.observation = ""
         self.failure: Failure | None = None
 
     def open(self) -> None:
@@ -44,10 +45,8 @@ class Session:
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             row = {name: value for name, value in row.items() if name in parameters}
         if (observation := self._guarded("reset", lambda: self.instance.reset(**row))) is not None:
-            self.prompt = [
-                *self.prompt[:-1],
-                self.prompt[-1] | {"content": f"{self.prompt[-1]['content']}{observation}"},
-            ]
+            self.observation, last = str(observation).encode(errors="replace").decode(), self.prompt[-1]
+            self.prompt = [*self.prompt[:-1], last | {"content": f"{last['content']}{self.observation}"}]
 
     def answer(self, message: Message) -> list[Message]:
         """The replies to the model's turn. With none, the conversation is over."""

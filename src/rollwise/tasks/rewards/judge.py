@@ -76,13 +76,13 @@ class Judge(BuiltIn):
         turns = asyncio.Semaphore(self.concurrency // self.groups_at_once)
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
 
-        async def score(client: httpx.AsyncClient, text: str, deadline: float) -> Value:
+        async def score(client: httpx.AsyncClient, member: int, deadline: float) -> Value:
             trouble = ""
             try:
                 async with asyncio.timeout_at(deadline), turns:
                     for attempt in range(self.retries + 1):
                         try:
-                            return await self._ask(client, self._message(request, text))
+                            return await self._ask(client, self._message(request, member))
                         except _TransientError as error:
                             trouble = f": {error}"
                             if attempt < self.retries:
@@ -95,10 +95,10 @@ class Judge(BuiltIn):
             return [None for _ in request.texts]
         async with httpx.AsyncClient(headers=headers, timeout=None) as client:
             deadline = asyncio.get_running_loop().time() + request.timeout_s
-            return await asyncio.gather(*(score(client, text, deadline) for text in request.texts))
+            return await asyncio.gather(*(score(client, member, deadline) for member in range(len(request.texts))))
 
-    def _message(self, request: Request, text: str) -> str:
-        content, answer = request.prompt.content, request.prompt.answer
+    def _message(self, request: Request, member: int) -> str:
+        content, text, answer = request.prompts[member], request.texts[member], request.prompt.answer
         if not isinstance(content, str):
             content = "\n".join(f"{turn.get('role')}: {turn.get('content')}" for turn in content)
         template = self.template or (

@@ -58,10 +58,13 @@ class Loaded:
 
 
 def load(
-    specs: Sequence[RewardFunction], given: Mapping[str, Callable[..., Any]], columns: set[str], has_answers: bool
+    specs: Sequence[RewardFunction],
+    given: Mapping[str, Callable[..., Any]],
+    columns: set[str],
+    has_answers: bool,
+    modules: dict[Path, ModuleType],
 ) -> list[Loaded]:
     loaded: list[Loaded] = []
-    modules: dict[Path, ModuleType] = {}
     for spec in specs:
         file = None
         if spec.name in given:

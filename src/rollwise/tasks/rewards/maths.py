@@ -9,6 +9,7 @@ from rollwise.tasks.rewards.sentences import MAX_CHARS, has_prose, last_statemen
 from rollwise.tasks.rewards.units import units_differ
 
 COMPARISON_LIMIT_S = 2.0
+_DIVISION = re.compile(r"\\frac|\d ?/ ?-?\d")
 _NAMED = re.compile(r"(\\?[a-zA-Z]+(?:_\{?\w+\}?)?) ?= ?([^=]+)")
 # Outside \text, a lone letter is a variable.
 _LETTER_UNIT = re.compile(r"(?<=[\d}])(?:\\[,;: ]|[ ~])*(?:\\(?:text|mathrm)\{[ ~]*([AJKNVW]) ?\}|(\\Omega))\W*$")
@@ -74,4 +75,6 @@ def _compare_numbers(given: str, reference: str) -> bool | None:
         return found == numeral if found else written_alike(result.upper(), numeral[0])
     if found and found[1] == 10:
         number = read_number(found[0])
+    if expected and expected.value.denominator == 1 and _DIVISION.search(result):
+        return False  # 114/2 is the question, and 57 its answer
     return bool(number and expected and number.equals(expected))

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
-from types import MappingProxyType
+from pathlib import Path
+from types import MappingProxyType, ModuleType
 from typing import Any, Self
 
 from rollwise.config.schema import RewardSettings
@@ -41,11 +42,16 @@ class Scorer:
         has_answers: bool,
         max_steps: int,
         has_environments: bool = False,
+        modules: dict[Path, ModuleType] | None = None,
     ) -> None:
         if not settings.isolate and (settings.workers or 1) > 1:
             raise InputError("reward.isolate=false scores one group at a time. Remove it, or remove reward.workers.")
         self._loaded = load(
-            settings.functions, given, columns | ({"environments"} if has_environments else set()), has_answers
+            settings.functions,
+            given,
+            columns | ({"environments"} if has_environments else set()),
+            has_answers,
+            modules or {},
         )
         self._functions = [each.function for each in self._loaded]
         check_filter(self._functions, filter)
