@@ -137,6 +137,8 @@ class Scenario:
             row["staleness/max"] = min(step - 1, config.run.max_staleness)
             row["lr"] = config.optimizer.lr * min(1, step / max(config.optimizer.warmup_steps, 1))
             row["tokens/trained"] = 20 * size * trained.sum()
+        else:
+            row |= dict.fromkeys(["loss", "grad_norm", "update_norm", "tokens/trained"], 0)
         return {name: value.item() if isinstance(value, np.generic) else value for name, value in row.items()}
 
     def _evaluation(self, step, rng):

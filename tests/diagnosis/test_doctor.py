@@ -1,4 +1,5 @@
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -105,6 +106,46 @@ def test_a_finding_says_where_it_began(scenario, began):
 def test_a_fault_that_the_run_outgrew_is_not_reported():
     outgrown = Scenario(score=ramp(0.01, 0.7, 10, 50), cut_off=ramp(0.5, 0, 1, 20), failed=after(5, 0.5, 0))
     assert examine(outgrown) == ("learning", [])
+
+
+def test_a_fault_that_took_much_of_the_run_is_reported_after_it_has_passed():
+    lag = {"mismatch/kl": lambda step: 0.2 if 1 < step < 30 else 1e-9}
+    scenario = Scenario(score=ramp(0.25, 0.9, 1, 50), metrics=lag, settings={"run": {"max_staleness": 16}})
+    verdict, [finding] = examine(scenario)
+    assert (verdict, finding.id) == ("learning", "stale")
+    assert "until step" in finding.evidence
+
+
+def test_a_likely_rise_is_not_called_flat():
+    scores = [0.35] * 5 + [0.55] * 10 + [0.35] * 10 + [0.55] * 5
+    rows = [
+        {"step": step, "score/generated": score, "score/stderr": 0.1, "groups/generated": 8}
+        for step, score in enumerate(scores, start=1)
+    ]
+    assert Case(Scenario().config, "float32", History(rows)).verdict == "too_early"
+
+
+def test_steps_with_nothing_to_train_on_say_nothing_of_the_updates():
+    starved = {"groups/trained": 0, "grad_norm": 0, "update_norm": 0}
+
+    def findings(scenario):
+        rows = [row | starved if row["step"] > 46 else row for row in scenario.rows()]
+        return find_faults(Case(scenario.config, "float32", History(rows)))
+
+    assert findings(Scenario()) == []
+    assert "learning rate is too low" in findings(FAULTY["no_update/small"])[0].cause
+
+
+def test_a_fall_that_shaping_taught_is_not_blamed_on_the_updates():
+    scenario = Scenario(score=ramp(0.6, 0.1, 10, 30), metrics={"advantage/worst_positive": 0.3})
+    verdict, findings = examine(scenario)
+    assert (verdict, [finding.id for finding in findings]) == ("degrading", ["shaping_dominates"])
+
+
+def test_a_full_score_for_blank_answers_is_not_called_mastery(tmp_path):
+    honest = Scenario(score=ramp(0.3, 0.995, 1, 15), steps=25)
+    assert "mastered" in diagnose(honest.write(tmp_path / "honest")).summary
+    assert "mastered" not in diagnose(replace(honest, empty=ramp(0, 1, 5, 15)).write(tmp_path / "blank")).summary
 
 
 def test_lag_is_not_taken_for_mismatch_nor_mismatch_for_lag():

@@ -51,7 +51,10 @@ class Case:
             return "learning"
         if direction < 0:
             return "degrading"
-        return "flat" if self.score and len(self.score) >= thresholds.MIN_FLAT_STEPS else "too_early"
+        if not self.score or len(self.score) < thresholds.MIN_FLAT_STEPS:
+            return "too_early"
+        # A rise that is likely but unproven is no ground for calling a run flat.
+        return "too_early" if (self.score.end - self.score.start).z > thresholds.LIKELY_RISE_Z else "flat"
 
     @cached_property
     def flat(self) -> Series:
@@ -93,8 +96,11 @@ class Case:
         return gain.z < thresholds.STALL_Z
 
     def matters(self, spell: Spell | None) -> Spell | None:
-        """The spell, unless it has passed and the run learns in spite of it."""
-        return spell if spell and (spell.ended is None or self.verdict != "learning") else None
+        """The spell, unless it has passed, took little of the run, and the run learns in spite of it."""
+        if not spell or spell.ended is None or self.verdict != "learning":
+            return spell
+        long = spell.ended - spell.began >= thresholds.LONG_SPELL * self.history.series("step").steps[-1]
+        return spell if long else None
 
     @property
     def z(self) -> float:

@@ -38,7 +38,7 @@ def case_of(run: Run) -> Case:
 
 def examine(run: Run, case: Case) -> Diagnosis:
     findings = [_with_error(run, case, found) if found.id == "reward_errors" else found for found in find_faults(case)]
-    return Diagnosis(case.verdict, _summary(case), findings)
+    return Diagnosis(case.verdict, _summary(case, sound=not findings), findings)
 
 
 def _with_error(run: Run, case: Case, finding: Finding) -> Finding:
@@ -47,7 +47,7 @@ def _with_error(run: Run, case: Case, finding: Finding) -> Finding:
     return replace(finding, evidence=finding.evidence + commonest_error(run.groups(worst_step)))
 
 
-def _summary(case: Case) -> str:
+def _summary(case: Case, *, sound: bool) -> str:
     score, held_out = case.score, case.held_out
     if not score:
         return "No step has a score yet."
@@ -63,6 +63,7 @@ def _summary(case: Case) -> str:
         text += f", falling from {case.fall.best:.2f} since step {case.fall.began}"
     if held_out and len(held_out) > 1:
         text += f", and the held-out score from {held_out.values[0]:.2f} to {held_out.values[-1]:.2f}"
-    if case.verdict == "learning" and case.mastered and case.right.end.share >= thresholds.MASTERED_GROUPS:
+    # Beside a finding, such as blank answers, a full score may mean that the reward was fooled.
+    if sound and case.verdict == "learning" and case.right.end.share >= thresholds.MASTERED_GROUPS and case.mastered:
         text += "; the task is mastered"
     return text + "."

@@ -21,6 +21,7 @@ MAX_WINDOW = 50
 WINDOWS_PER_RUN = 20
 FIRST_LOOK_Z = 2.3  # standard errors that one look needs; more looks need more
 LASTING_STEPS = 3  # a level that one step may reach by chance must hold for this many
+LONG_SPELL = 0.4  # a fault that took this share of the run is told even after it has passed
 
 # The verdict.
 MIN_TREND_STEPS = 10  # with fewer, only an unmistakable change counts
@@ -30,6 +31,7 @@ STEPS_PER_WAVE = 5  # the trend test uses one slow cosine for this many steps, w
 MIN_WAVES = 5
 MAX_WAVES = 12
 EVAL_Z = 2.6
+LIKELY_RISE_Z = 2.6  # from start to end; short of proof, such a rise is `too_early` and not `flat`
 LEVEL_WINDOWS = (3, 10, 50)  # widths over which the best and the present score are measured
 WINDOWS_TO_MEASURE_DRIFT = 8
 # Changes are shares of the best score, if scores are within [0, 1]; else of the run's gain or its prompts' spread.

@@ -4,6 +4,7 @@ import numpy as np
 
 from rollwise.diagnosis import remedies, thresholds
 from rollwise.diagnosis.case import Case
+from rollwise.diagnosis.curve import Fall
 from rollwise.diagnosis.findings import Finding
 from rollwise.diagnosis.series import Series
 
@@ -12,6 +13,12 @@ def _gap(case: Case, name: str, *, lagging: bool) -> Series:
     """A `mismatch/*` metric at the steps whose tokens were, or were not, sampled by older weights."""
     lags = case.history.column("staleness/max") > 0
     return case.history.series(np.where(lags == lagging, case.history.column(name), np.nan))
+
+
+def _when_training(case: Case, name: str) -> Series:
+    """A step with nothing to train on logs norms of 0, which say nothing of the updates."""
+    history = case.history
+    return history.series(np.where(history.column("groups/trained") != 0, history.column(name), np.nan))
 
 
 def mismatch(case: Case) -> Finding | None:
@@ -66,7 +73,7 @@ def no_update(case: Case) -> Finding | None:
         spell = norms.often(norms.values < thresholds.SMALL_UPDATE_NORM) if small else None
     if not spell or spell.ended is not None or case.mastered:
         return None
-    if history.series("grad_norm").end.median == 0:
+    if _when_training(case, "grad_norm").end.median == 0:
         if case.flat.end.share > thresholds.FLAT.fault:
             return None  # flat groups have no gradient, and have a finding of their own
         cause = "The gradient is zero: no trainable weight reaches the loss."
@@ -108,20 +115,22 @@ def _signs_of_instability(case: Case) -> list[tuple[int, str]]:
         ("grad_norm", "The gradient norm", thresholds.GRAD_NORM_GROWTH, 0.0),
         ("entropy", "Entropy", thresholds.ENTROPY_GROWTH, thresholds.ENTROPY_GROWTH_NATS),
     ):
-        series = history.series(name)
+        series = _when_training(case, name)
         start = series.start.median
         spell = series.often(series.values > max(growth * start, start + least)) if start > 0 else None
         if spell and case.verdict != "learning" and not case.mastered:
             signs.append((spell.began, f"{words} rose from {start:.2g} to {spell.level:.2g}{spell.until}."))
-    if (fall := case.fall) and not _fell_for_another_reason(case):
+    if (fall := case.fall) and not _fell_for_another_reason(case, fall):
         signs.append((fall.began, f"The score fell from {fall.best:.2f} to {fall.now:.2f}."))
     return signs
 
 
-def _fell_for_another_reason(case: Case) -> bool:
-    """Whether the answers that finish are about as good as ever, so that only more are cut off."""
-    fall, finished = case.fall, case.history.series("score/finished")
-    if not fall or not case.history.series("truncated/share").end.share > thresholds.CUT_OFF.fault:
+def _fell_for_another_reason(case: Case, fall: Fall) -> bool:
+    """Whether shaping was already teaching worse answers, or finished ones are as good and only more are cut off."""
+    worst, finished = case.history.series("advantage/worst_positive"), case.history.series("score/finished")
+    if worst[worst.steps < fall.began].share_above(thresholds.WORST_POSITIVE):
+        return True
+    if not case.history.series("truncated/share").end.share > thresholds.CUT_OFF.fault:
         return False
     return finished[finished.steps >= fall.began].end.share > (fall.best + fall.now) / 2
 
