@@ -1,0 +1,89 @@
+"""Bugs that no setting of rollwise can cause. Each wraps one of its functions for the length of a run."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pkgutil import resolve_name
+from typing import Any
+from unittest.mock import patch
+
+from rollwise.algorithm.selection import Selection
+from rollwise.algorithm.shaping import shaped_reward
+from rollwise.config.schema import Config
+from rollwise.episodes import Grade, Group, Score
+
+# By name, so that reading finished runs imports no torch.
+UPDATE = "rollwise.sampling.engine.NativeSampler.update"
+SELECT = "rollwise.loop.collector.select"
+LOSS = "rollwise.learning.learner.step_loss"
+
+RELOAD_EVERY = 15
+
+Select = Callable[[Group, Config], Selection]
+
+
+@dataclass(frozen=True)
+class Bug:
+    target: str
+    wrapper: Callable[..., Any]  # takes the true function, and then its arguments
+
+    def in_place(self) -> AbstractContextManager[object]:
+        true = resolve_name(self.target)
+        return patch(self.target, lambda *arguments, **named: self.wrapper(true, *arguments, **named))
+
+
+def _load_nothing(update: Callable[..., None], sampler: object, weights: Any, version: int) -> None:
+    update(sampler, (), version)
+
+
+def _load_seldom(update: Callable[..., None], sampler: object, weights: Any, version: int) -> None:
+    if version % RELOAD_EVERY == 0:
+        update(sampler, weights, version)
+
+
+def _load_in_four_bits(update: Callable[..., None], sampler: object, weights: Any, version: int) -> None:
+    def rounded(weight: Any) -> Any:
+        unit = weight.abs().amax(-1, keepdim=True) / 7
+        return (weight / unit).round() * unit
+
+    update(sampler, ((name, rounded(weight)) for name, weight in weights), version)
+
+
+def _forget_behaviour(loss: Callable[..., Any], tokens: Any, *rest: Any) -> Any:
+    return loss(replace(tokens, behaviour=tokens.proximal), *rest)
+
+
+def _cut_gradient(loss: Callable[..., Any], tokens: Any, *rest: Any) -> Any:
+    return loss(replace(tokens, current=tokens.current.detach() + 0 * tokens.current), *rest)
+
+
+def _penalise_entropy(loss: Callable[..., Any], tokens: Any, *rest: Any) -> Any:
+    value, clipped = loss(tokens, *rest)
+    # The score-function estimate of the entropy's gradient, from the sampled tokens.
+    surprise = -tokens.current.detach()
+    return value + ((surprise - surprise.mean()) * tokens.current).mean(), clipped
+
+
+def _zero_cut_off(select: Select, group: Group, config: Config) -> Selection:
+    pairs = zip(group.episodes, group.grades, strict=True)
+    grades = tuple(Grade(Score(0.0, right=False)) if episode.stop.cut_off else grade for episode, grade in pairs)
+    keeping = config.model_copy(update={"sampling": config.sampling.model_copy(update={"truncated": "keep"})})
+    return select(replace(group, grades=grades), keeping)
+
+
+def _filter_on_reward(select: Select, group: Group, config: Config) -> Selection:
+    grades = tuple(
+        Grade(Score(shaped_reward(episode, grade, config), grade.score.right)) if isinstance(grade, Grade) else grade
+        for episode, grade in zip(group.episodes, group.grades, strict=True)
+    )
+    return replace(select(replace(group, grades=grades), config), group=group)
+
+
+SAMPLER_NEVER_UPDATED = Bug(UPDATE, _load_nothing)
+SAMPLER_SELDOM_UPDATED = Bug(UPDATE, _load_seldom)
+SAMPLER_IN_FOUR_BITS = Bug(UPDATE, _load_in_four_bits)
+BEHAVIOUR_IGNORED = Bug(LOSS, _forget_behaviour)
+GRADIENT_CUT = Bug(LOSS, _cut_gradient)
+ENTROPY_BONUS_NEGATED = Bug(LOSS, _penalise_entropy)
+CUT_OFF_SCORED_ZERO = Bug(SELECT, _zero_cut_off)
+FILTER_ON_REWARD = Bug(SELECT, _filter_on_reward)

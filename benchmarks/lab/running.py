@@ -1,0 +1,62 @@
+"""Trains whichever runs a folder lacks, in processes that each import torch once."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext, redirect_stderr
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+
+import rollwise
+from benchmarks.lab.trials import COMMON, Trial
+
+HELD_OUT = 200
+
+
+@dataclass(frozen=True)
+class Lab:
+    root: Path
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    def folder(self, trial: Trial, seed: int) -> Path:
+        return self.root / f"{trial.name}-{seed}"
+
+    def log(self, trial: Trial, seed: int) -> Path:
+        """What the run printed. It is moved here last, so it also marks the run as whole."""
+        return self.folder(trial, seed) / "log.txt"
+
+    def complete(self, trials: Iterable[Trial], seeds: list[int], workers: int) -> None:
+        missing = [(trial, seed) for trial in trials for seed in seeds if not self.log(trial, seed).exists()]
+        if not missing:
+            return
+        self.root.mkdir(parents=True, exist_ok=True)
+        os.environ["OMP_NUM_THREADS"] = "1"  # more threads only slow a model this small
+        with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+            if not self.model.exists():
+                pool.submit(self._pretrain).result()
+            for line in pool.map(self._train, *zip(*missing, strict=True)):
+                print(line, flush=True)
+
+    def _pretrain(self) -> None:
+        from benchmarks.lab.model import pretrain
+
+        pretrain(self.model)
+
+    def _train(self, trial: Trial, seed: int) -> str:
+        folder, began = self.folder(trial, seed), time.perf_counter()
+        shutil.rmtree(folder, ignore_errors=True)
+        settings = COMMON | dict(trial.settings) | {"run.seed": seed, "run.dir": str(folder)}
+        rows, held_out = trial.data.split(seed, HELD_OUT)
+        evaluated = held_out if "run.eval_every" in settings else None
+        log = folder.with_suffix(".log")
+        with log.open("w") as stream, redirect_stderr(stream), trial.bug.in_place() if trial.bug else nullcontext():
+            rollwise.train(self.model, rows, trial.rewards, settings, eval_data=evaluated)
+        (folder / "report.html").unlink()  # megabytes each; `rollwise report` writes it again
+        log.rename(self.log(trial, seed))
+        return f"trained {folder.name} in {time.perf_counter() - began:.1f} s"

@@ -1,0 +1,47 @@
+"""Sets the doctor's first finding on each run against the fault that was put in."""
+
+from pathlib import Path
+
+from benchmarks.lab.running import Lab
+from benchmarks.lab.trials import FAULTY, HEALTHY
+from rollwise.diagnosis.doctor import case_of, diagnose
+from rollwise.diagnosis.findings import CAUSES_FIRST
+from rollwise.diagnosis.live import Watch
+from rollwise.records.reading import open_run
+
+LEAST_RIGHT, MOST_FALSE_ALARMS = 0.9, 0.1
+NO_FINDING = "none"
+
+
+def judge_doctor(lab: Lab, seeds: list[int]) -> bool:
+    """Prints a table, and returns whether the doctor met its targets."""
+    print(f"\n| run | expected | first finding, by seed {seeds} | verdicts |\n|---|---|---|---|")
+    hits: dict[str, list[bool]] = {}
+    for expected, trials in (FAULTY | {NO_FINDING: HEALTHY}).items():
+        for trial in trials:
+            diagnoses = [diagnose(lab.folder(trial, seed)) for seed in seeds]
+            firsts = [each.findings[0].id if each.findings else NO_FINDING for each in diagnoses]
+            hits.setdefault(expected, []).extend(first == expected for first in firsts)
+            marked = ", ".join("right" if first == expected else f"**{first}**" for first in firsts)
+            print(f"| {trial.name} | {expected} | {marked} | {', '.join(each.verdict for each in diagnoses)} |")
+
+    quiet = hits.pop(NO_FINDING)
+    named = [hit for each in hits.values() for hit in each]
+    covered = sum(any(hits.get(fault, [])) for fault in CAUSES_FIRST)
+    warned = sum(_warned_live(lab.folder(trial, seed)) for trial in HEALTHY for seed in seeds)
+    print(
+        f"\nThe first finding is right in {sum(named)} of {len(named)} faulty runs, covering {covered} of "
+        f"{len(CAUSES_FIRST)} ids.\n"
+        f"{quiet.count(False)} of {len(quiet)} healthy runs have a finding, and {warned} had one at any step."
+    )
+    return (
+        sum(named) >= LEAST_RIGHT * len(named)
+        and covered == len(CAUSES_FIRST)
+        and quiet.count(False) <= MOST_FALSE_ALARMS * len(quiet)
+    )
+
+
+def _warned_live(folder: Path) -> bool:
+    run = open_run(folder)
+    watch = Watch(run.config, case_of(run).dtype, [])
+    return any(watch.observe(row) for row in run.metrics())
