@@ -45,6 +45,8 @@ def compare_plainly(given: str, reference: str) -> bool | None:
     """None where it takes algebra to tell."""
     if not tidy(given) or not tidy(reference) or max(len(given), len(reference)) > MAX_CHARS:
         return False
+    if _is_division_left_undone(tidy(given), tidy(reference)):
+        return False
     if written_alike(given, reference):
         return True
     letters = {unit[1] or unit[2] for text in (given, reference) if (unit := _LETTER_UNIT.search(text))}
@@ -54,6 +56,13 @@ def compare_plainly(given: str, reference: str) -> bool | None:
     if not re.search(r"[\d\\]", given + reference) and (has_prose(reference) or (has_prose(given) and " " in given)):
         return given.casefold() == reference.casefold()
     return _compare_numbers(given, reference)
+
+
+def _is_division_left_undone(given: str, reference: str) -> bool:
+    """114/2 is the question, and 57 its answer."""
+    expected = read_number(reference.rpartition("=")[2])
+    is_whole = expected is not None and expected.value.denominator == 1 and not _DIVISION.search(reference)
+    return is_whole and bool(_DIVISION.search(re.split(r"=|≈|\\approx", given)[-1]))
 
 
 def _compare_numbers(given: str, reference: str) -> bool | None:
@@ -75,6 +84,4 @@ def _compare_numbers(given: str, reference: str) -> bool | None:
         return found == numeral if found else written_alike(result.upper(), numeral[0])
     if found and found[1] == 10:
         number = read_number(found[0])
-    if expected and expected.value.denominator == 1 and _DIVISION.search(result):
-        return False  # 114/2 is the question, and 57 its answer
     return bool(number and expected and number.equals(expected))
