@@ -1,14 +1,12 @@
 """Peak memory with and without a KL term, and memory over a long run. Each run has a process of its own."""
 
 import multiprocessing
-import resource
-import sys
 import tempfile
 
 import psutil
 
 from benchmarks.speed.workloads import random_scores
-from benchmarks.watching import watch
+from benchmarks.watching import peak_mib, watch
 
 MIB = 2**20
 MODEL_MIB = 134_515_008 * 4 / MIB  # SmolLM2-135M in float32
@@ -17,7 +15,7 @@ MODEL_MIB = 134_515_008 * 4 / MIB  # SmolLM2-135M in float32
 def peak(lora: bool, kl_coef: float) -> float:
     settings = {"model.lora": lora or None, "algorithm.kl_coef": kl_coef, "batch.groups": 2, "model.dtype": "float32"}
     watch("quickstart", settings, 2, lambda row: None, rewards=random_scores)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / MIB
+    return peak_mib()
 
 
 def over_time(staleness: int) -> list[float]:
