@@ -116,6 +116,12 @@ def test_a_fault_that_took_much_of_the_run_is_reported_after_it_has_passed():
     assert "until step" in finding.evidence
 
 
+def test_a_run_that_learns_is_allowed_more_lag():
+    lagging = Scenario(metrics={"mismatch/kl": after(2, 1e-9, 0.1)}, settings={"run": {"max_staleness": 2}})
+    assert [finding.id for finding in examine(lagging)[1]] == ["stale"]
+    assert examine(replace(lagging, score=ramp(0.25, 0.9, 1, 50))) == ("learning", [])
+
+
 def test_a_likely_rise_is_not_called_flat():
     scores = [0.35] * 5 + [0.55] * 10 + [0.35] * 10 + [0.55] * 5
     rows = [

@@ -71,6 +71,7 @@ OVERFIT_KEPT = 0.4  # share of the training gain that held-out prompts must show
 # The updates.
 MISMATCH = {"float32": Gap(kl=0.001, probability=0.005), "bfloat16": Gap(kl=0.015, probability=0.02)}
 LAG_KL = 0.05
+LAG_KL_WHEN_LEARNING = 0.15  # a policy that improves quickly also moves quickly
 STALE = Limits(fine=0.15, fault=0.3)  # share of episodes thrown away
 NO_UPDATE_NORM = 1e-6  # at the full learning rate
 SMALL_UPDATE_NORM = 5e-4  # a fault only in a flat run

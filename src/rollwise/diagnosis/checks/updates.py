@@ -43,7 +43,8 @@ def mismatch(case: Case) -> Finding | None:
 def stale(case: Case) -> Finding | None:
     lagging = _gap(case, "mismatch/kl", lagging=True)
     without_lag = np.nan_to_num(_gap(case, "mismatch/kl", lagging=False).median)
-    if spell := case.matters(lagging.often(lagging.values > thresholds.LAG_KL + 2 * without_lag)):
+    limit = thresholds.LAG_KL_WHEN_LEARNING if case.verdict == "learning" else thresholds.LAG_KL
+    if spell := case.matters(lagging.often(lagging.values > limit + 2 * without_lag)):
         age = np.nanmax(case.history.column("staleness/max"))
         evidence = (
             f"Trained tokens are up to {age:.0f} versions old, and the policy has moved a KL of {spell.level:.2g} "

@@ -1,0 +1,33 @@
+"""The lab is too slow for the suite. These keep it from going out of date unnoticed."""
+
+from pkgutil import resolve_name
+
+import pytest
+
+from benchmarks.lab.experiments import EXPERIMENTS
+from benchmarks.lab.trials import COMMON, FAULTY, HEALTHY
+from rollwise.config.loading import load
+from rollwise.diagnosis.findings import CAUSES_FIRST
+
+TRIALS = [
+    *HEALTHY,
+    *(trial for trials in FAULTY.values() for trial in trials),
+    *(trial for experiment in EXPERIMENTS for trial in (experiment.sound, experiment.faulty)),
+]
+
+
+def test_the_lab_covers_every_finding():
+    assert set(FAULTY) == set(CAUSES_FIRST)
+
+
+def test_each_trial_has_valid_settings_and_a_folder_of_its_own():
+    folders = {load(COMMON | trial.settings | {"run.dir": trial.name}).config.run.dir for trial in TRIALS}
+    assert len(folders) == len(TRIALS)
+
+
+@pytest.mark.parametrize("trial", [trial for trial in TRIALS if trial.bug], ids=lambda trial: trial.name)
+def test_a_bug_has_a_function_to_wrap_and_leaves_it_as_it_was(trial):
+    true = resolve_name(trial.bug.target)
+    with trial.bug.in_place():
+        assert resolve_name(trial.bug.target) is not true
+    assert resolve_name(trial.bug.target) is true
