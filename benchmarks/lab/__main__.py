@@ -10,7 +10,7 @@ from benchmarks.lab.running import Lab
 from benchmarks.lab.scoring import judge_doctor
 from benchmarks.lab.trials import FAULTY, HEALTHY
 
-REPORTED_SEEDS = [101, 102, 103]  # the doctor was tuned on seeds under 100
+REPORTED_SEEDS = [201, 202, 203]  # the doctor was tuned on seeds under 200
 
 
 def main() -> int:

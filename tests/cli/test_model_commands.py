@@ -172,3 +172,10 @@ def test_the_terminal_view_has_a_bar_the_time_left_and_the_trend():
     shown = console.file.getvalue()
     assert all(part in shown for part in ("step 8/100", "0:46:00 left", "▁▂▃▄▅▆▇█", "━", "[bold]"))
     assert "\x1b]0" not in shown
+
+
+def test_the_probe_leaves_shaping_out_of_what_is_right(tiny):
+    rewards = [lambda completions: [1.0] * len(completions), "think_format"]
+    config = {"sampling": {"max_new_tokens": 200, "group_size": 4}, "reward.isolate": False}
+    probed = rollwise.probe(tiny, ROWS, rewards, config, groups=8)
+    assert probed.pass_at[1] == probed.all_right == 1 and probed.findings[0].id == "saturated"

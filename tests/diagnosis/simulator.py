@@ -158,7 +158,11 @@ class Scenario:
                 "versions": [step - 1, step - 1],
                 "fate": str(fate) if ended or fate == "failed" else "cut_off",
             }
-            episode |= {"error": "ZeroDivisionError: oops"} if fate == "failed" else {"score": score, "parts": {}}
+            episode |= (
+                {"error": "ZeroDivisionError: oops"}
+                if fate == "failed"
+                else {"score": score, "right": score >= 1, "parts": {}}
+            )
             if episode["fate"] == "trained":
                 episode |= {"reward": score, "advantage": (score - scores[~cut].mean()) / (scores[~cut].std() + 1e-6)}
             episodes.append(episode)

@@ -14,7 +14,7 @@ def group(*scores, cut=0):
     """A score of None failed. The first `cut` answers were cut off."""
     episodes = [
         {"text": "so 4", "length": 64 if index < cut else 10, "stop": "length" if index < cut else "eos"}
-        | ({"error": "KeyError: '\x1b[2J'"} if score is None else {"score": score})
+        | ({"error": "KeyError: '\x1b[2J'"} if score is None else {"score": score, "right": score >= 1})
         for index, score in enumerate(scores)
     ]
     return {"episodes": episodes}

@@ -289,3 +289,12 @@ def test_a_file_with_both_an_environment_and_a_reward_is_run_once(tiny, tmp_path
     )
     settings = {"environment.factory": f"{tmp_path}/both.py:Game", "run.steps": 1, "batch.max_groups_tried": 2}
     assert train(tiny, tmp_path / "run", settings, [f"{tmp_path}/both.py:knows"]).metrics[0]["score/generated"] == 1
+
+
+def test_episodes_out_of_turns_are_told_to_have_more_turns(tiny, tmp_path):
+    settings = SMALL | {"sampling.max_new_tokens": 200, "sampling.stop": list("abc"), "environment.max_turns": 2}
+    probed = rollwise.probe(tiny, ROWS, config=settings, environment=ThreeTurns, groups=8)
+    settings |= {"run.dir": str(tmp_path), "run.steps": 9, "batch.max_groups_tried": 4}
+    assert "environment.max_turns=4" in rollwise.train(tiny, ROWS, config=settings, environment=ThreeTurns).message
+    for finding in (probed.findings[0], rollwise.diagnose(tmp_path).findings[0]):
+        assert (finding.id, finding.remedy) == ("truncation", "environment.max_turns=4")

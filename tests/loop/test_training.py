@@ -251,3 +251,9 @@ def test_the_user_is_told_which_path_a_base_model_takes(model_of, tmp_path, caps
     result = train(model_of(family, template=None), tmp_path)
     assert ("plain path, because" if family == "bloom" else "on the fast path") in capsys.readouterr().err
     assert torch.isfinite(plain_model(result.model_dir)(torch.tensor([[1, 5]])).logits).all()
+
+
+def test_blank_answers_that_fool_the_reward_are_no_success(tiny, tmp_path, monkeypatch):
+    alter_episodes(monkeypatch, lambda episode: replace(episode, text="", stop=Stop.EOS))
+    result = train(tiny, tmp_path, {"run.steps": 9}, [constant(1.0)])
+    assert not result.ok and "100% of answers are blank" in result.message

@@ -75,7 +75,7 @@ def _longer_lengths(
     config: Config, task: Task, parts: Parts, groups: list[Group], listener: Listener
 ) -> list[int] | None:
     limit, context = longer_limit(config), context_of(task.model_config)
-    cut_off = fmean(episode.stop.cut_off for group in groups for episode in group.episodes)
+    cut_off = fmean(episode.stop is Stop.LENGTH for group in groups for episode in group.episodes)
     if cut_off <= TOLERABLE_CUT_OFF or (context and task.longest - config.sampling.max_new_tokens + limit > context):
         return None
     listener.notice(f"{cut_off:.0%} were cut off. Sampling some again with up to {limit} tokens.")

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from rollwise.diagnosis.thresholds import LASTING_STEPS
+
 # A fault can bring about those after it, but not those before it.
 CAUSES_FIRST = (
     "reward_errors",
@@ -44,9 +46,10 @@ class Finding:
 def causes_first(findings: Iterable[Finding]) -> list[Finding]:
     by_id = {finding.id: finding for finding in findings}
     order = list(CAUSES_FIRST)
-    rambling, unstable = by_id.get("truncation"), by_id.get("unstable")
-    if rambling and unstable and rambling.step >= max(unstable.step, 2):
-        # The exception: a model that its updates have wrecked often forgets how to stop.
-        order.remove("truncation")
-        order.insert(order.index("unstable") + 1, "truncation")
+    # The exception: a model that its updates have wrecked, or locked into a loop, often forgets how to stop. A fall
+    # in score takes a few steps to show, so it may be dated a little later than the rambling that it brought.
+    for cause, lag in (("unstable", LASTING_STEPS), ("entropy_collapse", 0)):
+        if "truncation" in by_id and cause in by_id and by_id["truncation"].step >= max(by_id[cause].step - lag, 2):
+            order.remove("truncation")
+            order.insert(order.index(cause) + 1, "truncation")
     return sorted(by_id.values(), key=lambda finding: order.index(finding.id))

@@ -15,6 +15,7 @@ from rollwise.diagnosis.lengths import Lengths, advised_limit, is_cut_off, lengt
 from rollwise.diagnosis.rollouts import commonest_error
 from rollwise.diagnosis.series import History
 from rollwise.diagnosis.statistics import Interval, mean_interval, pass_at_k
+from rollwise.episodes import Stop
 from rollwise.errors import RunError
 from rollwise.records.format import EpisodeRecord, GroupRecord
 
@@ -68,7 +69,7 @@ def assess(
     keeps = config.sampling.truncated == "keep"
     finished = [[episode for episode in group if keeps or not is_cut_off(episode)] for group in scored]
     judged = [group for group in finished if len(group) > 1]
-    kinds = Counter(frozenset(_is_right(config, episode) for episode in group) for group in judged)
+    kinds = Counter(frozenset(episode["right"] for episode in group) for group in judged)
     right, wrong = kinds[frozenset([True])], kinds[frozenset([False])]
     flat = sum(_is_flat(config, group) for group in judged)
     cut_off, failed = fmean(map(is_cut_off, episodes)), fmean("score" not in episode for episode in episodes)
@@ -78,6 +79,7 @@ def assess(
         "score/generated": score.mean if score else None,
         "score/stderr": score.stderr if score else None,
         "truncated/share": cut_off,
+        **{f"stop/{stop}": fmean(episode["stop"] == stop for episode in episodes) for stop in Stop if stop.cut_off},
         "failed/share": failed,
         "empty/share": fmean(not episode["text"].strip() for episode in episodes),
         "groups/generated": len(groups),
@@ -88,7 +90,7 @@ def assess(
         "mismatch/prob_gap": prob_gap,
     }
     case = Case(config, dtype, History([{name: value for name, value in row.items() if value is not None}]))
-    advised, advice = advised_limit(config, cut_off, longer_lengths)
+    advised, advice = advised_limit(config, row["stop/length"] or 0, longer_lengths)
     findings = [_with_detail(finding, config, groups, advised, advice) for finding in find_faults(case)]
     if score and empty_score is not None and empty_score > score.mean + config.batch.min_std:
         findings.append(_silence_pays(config, empty_score, score.mean))
@@ -101,7 +103,7 @@ def assess(
         findings=causes_first(findings),
         groups=len(groups),
         score=score,
-        pass_at=_pass_at(config, scored),
+        pass_at=_pass_at(scored),
         all_right=right / len(groups),
         all_wrong=wrong / len(groups),
         mixed=(len(judged) - right - wrong) / len(groups),
@@ -119,20 +121,13 @@ def assess(
     )
 
 
-def _is_right(config: Config, episode: EpisodeRecord) -> bool:
-    """Every scoring function that applied gave at least 1, whatever its weight."""
-    names = [each.name.rpartition(":")[2] for each in config.reward.functions]
-    parts = episode.get("parts", {})
-    return min((parts[name] for name in names if name in parts), default=episode["score"]) >= 1
-
-
 def _is_flat(config: Config, group: list[EpisodeRecord]) -> bool:
     deciding = [episode.get("parts", {}).get(config.batch.filter, episode["score"]) for episode in group]
     return stdev(deciding) < config.batch.min_std
 
 
-def _pass_at(config: Config, scored: list[list[EpisodeRecord]]) -> dict[int, float]:
-    counts = [(sum(_is_right(config, episode) for episode in group), len(group)) for group in scored]
+def _pass_at(scored: list[list[EpisodeRecord]]) -> dict[int, float]:
+    counts = [(sum(episode["right"] for episode in group), len(group)) for group in scored]
     most = max((samples for _, samples in counts), default=0)
     sizes = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
     return {k: fmean(pass_at_k(right, samples, k) for right, samples in counts if samples >= k) for k in sizes}

@@ -6,12 +6,22 @@ from collections.abc import Mapping
 
 from rollwise.config.schema import BatchSettings, Config, OptimizerSettings, RewardFunction
 from rollwise.diagnosis import thresholds
+from rollwise.episodes import Stop
 
 _LORA_LR_FACTOR = 10  # adapters need about this much more than whole models
 
 
 def longer_answers(config: Config, limit: int) -> str:
     return _settings(config, {"sampling.max_new_tokens": limit})
+
+
+def more_room(config: Config, stop: Stop) -> str:
+    """More of what episodes ran out of."""
+    if stop is Stop.TURNS:
+        return _settings(config, {"environment.max_turns": 2 * config.environment.max_turns})
+    if stop is Stop.TIME:
+        return _settings(config, {"environment.timeout_s": 4 * config.environment.timeout_s})
+    return longer_answers(config, 4 * config.sampling.max_new_tokens)
 
 
 def discourage_rambling(config: Config) -> str:

@@ -21,7 +21,7 @@ MAX_WINDOW = 50
 WINDOWS_PER_RUN = 20
 FIRST_LOOK_Z = 2.3  # standard errors that one look needs; more looks need more
 LASTING_STEPS = 3  # a level that one step may reach by chance must hold for this many
-LONG_SPELL = 0.4  # a fault that took this share of the run is told even after it has passed
+LONG_SPELL = 1 / 3  # a fault that took this share of the run is told even after it has passed
 
 # The verdict.
 MIN_TREND_STEPS = 10  # with fewer, only an unmistakable change counts

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollwise.config.schema import Config
+from rollwise.diagnosis.remedies import more_room
+from rollwise.episodes import Stop
 from rollwise.records.format import Row
 
 
@@ -30,14 +32,10 @@ def starved(rows: Sequence[Row], config: Config) -> Ending:
         f"{right:.0%} were all right, {wrong:.0%} all wrong and {cut_off:.0%} cut off."
     )
     if cut_off >= 0.5:
-        longer = 4 * config.sampling.max_new_tokens
-        remedies = {
-            "stop/length": f"sampling.max_new_tokens={longer}",
-            "stop/turns": f"environment.max_turns={2 * config.environment.max_turns}",
-            "stop/time": f"environment.timeout_s={4 * config.environment.timeout_s:g}",
-        }
-        limit = max(remedies, key=lambda name: rows[-1].get(name, 0))
-        return Ending(False, f"{facts} The answers are cut off: try {remedies[limit]}.")
+        stop = max((each for each in Stop if each.cut_off), key=lambda each: rows[-1].get(f"stop/{each}", 0))
+        return Ending(False, f"{facts} The answers are cut off: try {more_room(config, stop)}.")
+    if (empty := rows[-1]["empty/share"]) >= 0.5:
+        return Ending(False, f"{facts} {empty:.0%} of answers are blank: check what the reward gives a blank answer.")
     if failed >= 0.5:
         return Ending(False, f"{facts} Scoring failed on {failed:.0%}: fix the reward function.")
     if right >= 0.9:

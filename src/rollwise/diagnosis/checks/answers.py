@@ -2,16 +2,22 @@
 
 import math
 
+import numpy as np
+
 from rollwise.diagnosis import remedies, thresholds
 from rollwise.diagnosis.case import Case
 from rollwise.diagnosis.findings import Finding
 from rollwise.diagnosis.series import Series, Spell
 from rollwise.diagnosis.thresholds import Limits
+from rollwise.episodes import Stop
 
 
 def truncation(case: Case) -> Finding | None:
     cut_off, config = case.history.series("truncated/share"), case.config
     limit, start = config.sampling.max_new_tokens, cut_off.start.share
+    by_limit = {stop: np.nan_to_num(case.history.series(f"stop/{stop}").end.share) for stop in Stop if stop.cut_off}
+    if (stop := max(by_limit, key=by_limit.__getitem__)) is not Stop.LENGTH:
+        return _out_of_turns_or_time(case, cut_off, stop)
     if (rise := _rise(cut_off)) and rise.ended is None:
         if cut_off.steps[-1] - rise.began < thresholds.LASTING_STEPS - 1:
             return None  # too soon to tell it from the symptom of a collapse
@@ -35,6 +41,19 @@ def truncation(case: Case) -> Finding | None:
         f"{spell.level:.0%} of answers are cut off at {limit} tokens.",
         "The limit is too low for this model and task, so answers end before they can be judged.",
         remedies.longer_answers(config, limit * (4 if spell.level > thresholds.MOSTLY_CUT_OFF else 2)),
+    )
+
+
+def _out_of_turns_or_time(case: Case, cut_off: Series, stop: Stop) -> Finding | None:
+    spell = cut_off.share_above(thresholds.CUT_OFF)
+    if not spell or spell.ended is not None:
+        return None
+    return Finding(
+        "truncation",
+        spell.began,
+        f"{spell.level:.0%} of episodes are cut off, most of them out of {stop}.",
+        "They end before they can be judged. A game that is simply lost by then should end itself.",
+        remedies.more_room(case.config, stop),
     )
 
 

@@ -60,7 +60,8 @@ def overfit(case: Case) -> Finding | None:
     lags = held_out_gain.mean < thresholds.OVERFIT_KEPT * gain.mean and (gain - held_out_gain).z > z
     fell = peak.mean - last.mean > z * (peak.stderr + last.stderr)
     # Greedy evaluation starts above the sampled score and so gains less, but it does not end below it.
-    if not (lags or fell) or (trained - last).z < z:
+    sampled_alike = case.config.eval.temperature in (None, case.config.sampling.temperature)
+    if not (lags or fell) or (not sampled_alike and (trained - last).z < z):
         return None
     return Finding(
         "overfit",

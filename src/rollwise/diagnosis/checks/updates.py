@@ -139,7 +139,11 @@ def _fell_for_another_reason(case: Case, fall: Fall) -> bool:
 def entropy_collapse(case: Case) -> Finding | None:
     entropy = case.history.series("entropy")
     start = entropy.start.median
-    if case.flat.end.share > thresholds.FLAT.fault > case.flat.start.share:
+    # A model that has locked into a loop has its groups cut off, which hides them from the measure just as well.
+    looping = (
+        0 if case.verdict == "learning" else case.history.series(case.history.group_share("groups/cut_off")).end.share
+    )
+    if case.flat.end.share + np.nan_to_num(looping) > thresholds.FLAT.fault:
         spell = entropy.often(entropy.values < thresholds.ENTROPY_LEFT_WHEN_FLAT * start, at_least=2, share=0.3)
     else:
         spell = entropy.often(entropy.values < thresholds.ENTROPY_LEFT * start)
