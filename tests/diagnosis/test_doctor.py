@@ -9,7 +9,7 @@ from rollwise.diagnosis import remedies
 from rollwise.diagnosis.case import Case
 from rollwise.diagnosis.checks.every import find_faults
 from rollwise.diagnosis.doctor import diagnose
-from rollwise.diagnosis.findings import CAUSES_FIRST
+from rollwise.diagnosis.findings import CAUSES_FIRST, Finding, causes_first
 from rollwise.diagnosis.series import History
 from tests.diagnosis.simulator import FAULTY, HEALTHY, Scenario, after, ramp
 
@@ -176,3 +176,17 @@ def test_a_folder_gives_the_error_that_scoring_raised(tmp_path):
     diagnosis = diagnose(Scenario(failed=0.5, steps=4).write(tmp_path))
     assert diagnosis.verdict == "too_early"
     assert "ZeroDivisionError: oops" in diagnosis.findings[0].evidence
+
+
+@pytest.mark.parametrize(
+    ("cause", "rambling_from", "first"),
+    [
+        ("unstable", 9, "unstable"),
+        ("unstable", 3, "truncation"),
+        ("entropy_collapse", 12, "entropy_collapse"),
+        ("entropy_collapse", 9, "truncation"),
+    ],
+)
+def test_rambling_is_a_symptom_unless_it_came_first(cause, rambling_from, first):
+    findings = [Finding("truncation", rambling_from, "", "", ""), Finding(cause, 10, "", "", "")]
+    assert causes_first(findings)[0].id == first

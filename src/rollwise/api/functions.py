@@ -81,7 +81,7 @@ def probe(
     rewards: Reward | Sequence[Reward] | None = None,
     config: Settings = None,
     *,
-    groups: int = 16,
+    groups: int = 32,
     tools: Sequence[Code] = (),
     environment: Code | None = None,
     overrides: Overrides = None,

@@ -64,7 +64,7 @@ def evaluate(arguments: Arguments = None, step: Step = None, as_json: Json = Fal
 
 def probe(
     arguments: Arguments = None,
-    groups: Annotated[int, typer.Option(min=2, help="How many prompts to try.")] = 16,
+    groups: Annotated[int, typer.Option(min=2, help="How many prompts to try.")] = 32,
     as_json: Json = False,
 ) -> None:
     """Say, before training, whether this model can learn this task."""
