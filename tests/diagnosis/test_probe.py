@@ -103,6 +103,6 @@ def test_a_weight_does_not_change_what_is_right():
     config = Scenario(settings={"reward": {"functions": [{"name": "own.py:check", "weight": 0.5}]}}).config
     groups = [group(0.5, 0.5) for _ in range(16)]
     for episode in (episode for each in groups for episode in each["episodes"]):
-        episode["parts"] = {"check": 1.0}
+        episode |= {"parts": {"check": 1.0}, "right": True}
     result = probe(groups, config)
     assert (result.all_right, ids(result)) == (1, ["saturated"])

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollwise.tasks.rewards.maths import math_score
+from rollwise.tasks.rewards.maths import final_answers, math_score
 
 HERE = Path(__file__).parent
 GSM8K = HERE.parents[3] / "shared/data/gsm8k"
@@ -175,7 +175,6 @@ def test_near_misses_are_wrong(response, answer):
         (r"\frac{1}{2}+\frac{1}{3}", r"\frac{5}{6}"),
         (r"\frac{23+34}{1}", "57"),
         ("23^1+34", "57"),
-        ("114/2", "57"),
         (r"23\frac{34}{1}", "57"),
         (r"(23+34) \times 10^0", "57"),
         (r"\sqrt{25}", "5"),
@@ -313,8 +312,15 @@ def test_fractions_compare_as_python_does(top, bottom, offset):
 
 def test_plain_numbers_need_no_algebra():
     script = (
-        "import sys; from rollwise.tasks.rewards.maths import math_score\n"
+        "import sys; from rollwise.tasks.rewards.maths import final_answers, math_score\n"
         "assert [math_score(it, '1200') for it in ('$1,200.00', '7', 'No!', '3, 4', '1 + 2')] == [1, 0, 0, 0, 0]\n"
         "assert not {'sympy', 'math_verify', 'rollwise.tasks.rewards.algebra'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("written", ["114/2", r"\frac{114}{2}"])
+def test_a_division_copied_from_the_question_is_no_answer(written):
+    response = rf"\boxed{{{written}}}"
+    assert final_answers(response, "57", "What is 114 divided by 2?")[0] == ""
+    assert final_answers(response, "57", "What is half of 100 + 14?")[0] == written

@@ -59,9 +59,10 @@ def overfit(case: Case) -> Finding | None:
     peak = held_out.level(slice(best, best + 1))
     lags = held_out_gain.mean < thresholds.OVERFIT_KEPT * gain.mean and (gain - held_out_gain).z > z
     fell = peak.mean - last.mean > z * (peak.stderr + last.stderr)
-    # Greedy evaluation starts above the sampled score and so gains less, but it does not end below it.
-    sampled_alike = case.config.eval.temperature in (None, case.config.sampling.temperature)
-    if not (lags or fell) or (not sampled_alike and (trained - last).z < z):
+    # Greedy evaluation, or easier prompts, start above the training score and so gain less, but do not end below it.
+    greedier = case.config.eval.temperature not in (None, case.config.sampling.temperature)
+    head_start = greedier or (held_out.level(slice(1)) - score.start).z > z
+    if not (lags or fell) or (head_start and (trained - last).z < z):
         return None
     return Finding(
         "overfit",

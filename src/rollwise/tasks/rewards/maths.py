@@ -38,14 +38,14 @@ def final_answers(response: str, answer: object, question: str = "") -> tuple[st
     if given is None:
         is_a_word = len(said) <= MAX_CHARS and not re.search(r"[\d\\$]", said)
         given = said if is_a_word else last_statement(said, question)
-    return given or "", marked_value(reference) or reference
+    given, reference = given or "", marked_value(reference) or reference
+    is_short = max(len(given), len(reference)) <= MAX_CHARS
+    return "" if question and is_short and _repeats_the_division(given, reference, question) else given, reference
 
 
 def compare_plainly(given: str, reference: str) -> bool | None:
     """None where it takes algebra to tell."""
     if not tidy(given) or not tidy(reference) or max(len(given), len(reference)) > MAX_CHARS:
-        return False
-    if _is_division_left_undone(tidy(given), tidy(reference)):
         return False
     if written_alike(given, reference):
         return True
@@ -58,11 +58,12 @@ def compare_plainly(given: str, reference: str) -> bool | None:
     return _compare_numbers(given, reference)
 
 
-def _is_division_left_undone(given: str, reference: str) -> bool:
-    """114/2 is the question, and 57 its answer."""
-    expected = read_number(reference.rpartition("=")[2])
-    is_whole = expected is not None and expected.value.denominator == 1 and not _DIVISION.search(reference)
-    return is_whole and bool(_DIVISION.search(re.split(r"=|≈|\\approx", given)[-1]))
+def _repeats_the_division(given: str, reference: str, question: str) -> bool:
+    """114/2 equals 57, but it is no answer to "What is 114 divided by 2?"."""
+    result, expected = tidy(given).rpartition("=")[2], read_number(reference)
+    if expected is None or expected.value.denominator > 1 or not _DIVISION.search(result):
+        return False
+    return set(re.findall(r"\d+", result)) <= set(re.findall(r"\d+", question))
 
 
 def _compare_numbers(given: str, reference: str) -> bool | None:
