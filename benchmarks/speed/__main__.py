@@ -17,7 +17,6 @@ from rollwise.config.loading import load
 from rollwise.tasks.data.loading import load_data
 
 MEASURED_STEPS = 3  # after one of warm-up
-MICRO_BATCHES = (4, 8, 16)
 
 
 @contextmanager
@@ -54,7 +53,10 @@ def best_trl_settings(workload: Workload, gsm8k: Path) -> dict:
         return speed(figures)
 
     bf16 = max((False, True), key=lambda bf16: trial(workload.cut_down(), bf16=bf16, micro_batch=4))
-    return {"bf16": bf16, "micro_batch": max(MICRO_BATCHES, key=lambda n: trial(workload, bf16=bf16, micro_batch=n))}
+    return {
+        "bf16": bf16,
+        "micro_batch": max(workload.trl_micro_batches, key=lambda n: trial(workload, bf16=bf16, micro_batch=n)),
+    }
 
 
 def compare(workload: Workload, gsm8k: Path, trl_settings: dict) -> dict:

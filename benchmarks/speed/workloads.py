@@ -18,6 +18,7 @@ class Workload:
     groups: int
     new_tokens: int
     examples: int  # worked ones before each question, different for each group
+    trl_micro_batches: tuple[int, ...]  # to try; larger ones need more memory than a small machine has
     group_size: int = 8
 
     def rows(self, gsm8k: Path, steps: int) -> list[dict]:
@@ -35,7 +36,7 @@ class Workload:
         return replace(self, groups=1, new_tokens=8, examples=0)
 
 
-WORKLOADS = {"short": Workload(4, 128, 0), "long-prompt": Workload(2, 64, 4)}
+WORKLOADS = {"short": Workload(4, 128, 0, (2, 4, 8, 16)), "long-prompt": Workload(2, 64, 4, (1, 2, 4))}
 
 
 def random_scores(completions, **_):
