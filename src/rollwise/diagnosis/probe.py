@@ -14,7 +14,7 @@ from rollwise.diagnosis.findings import Finding, causes_first
 from rollwise.diagnosis.lengths import Lengths, advised_limit, is_cut_off, lengths_of, longer_limit
 from rollwise.diagnosis.rollouts import commonest_error
 from rollwise.diagnosis.series import History
-from rollwise.diagnosis.statistics import Interval, mean_interval, pass_at_k
+from rollwise.diagnosis.statistics import Interval, mean_interval, pass_at_k, reported_ks
 from rollwise.episodes import Stop
 from rollwise.errors import RunError
 from rollwise.records.format import EpisodeRecord, GroupRecord
@@ -129,7 +129,7 @@ def _is_flat(config: Config, group: list[EpisodeRecord]) -> bool:
 def _pass_at(scored: list[list[EpisodeRecord]]) -> dict[int, float]:
     counts = [(sum(episode["right"] for episode in group), len(group)) for group in scored]
     most = max((samples for _, samples in counts), default=0)
-    sizes = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
+    sizes = reported_ks(most)
     return {k: fmean(pass_at_k(right, samples, k) for right, samples in counts if samples >= k) for k in sizes}
 
 

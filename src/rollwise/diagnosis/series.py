@@ -88,6 +88,11 @@ class Series:
         level = shares[-1] if high[-1] else shares[high].max()
         return self._spell(self.values - (limits.fine + limits.fault) / 2, last, float(level))
 
+    def still_above(self, limits: Limits) -> Spell | None:
+        """The same, if it lasts to the latest step."""
+        spell = self.share_above(limits)
+        return spell if spell and spell.ended is None else None
+
     def often(self, flags: Flags, *, at_least: int = thresholds.LASTING_STEPS, share: float = 0.5) -> Spell | None:
         """Where more than a share of the steps in a window were flagged."""
         if not flags.any():

@@ -42,6 +42,11 @@ def pass_at_k(right: int, samples: int, k: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
+def reported_ks(samples: int) -> list[int]:
+    """The k for which pass@k is given: powers of two, and all the samples."""
+    return sorted({2**power for power in range(samples.bit_length())} | {samples} - {0})
+
+
 def t_tail(t: float, freedom: int) -> float:
     """The chance that Student's t exceeds `t`, by the finite series that whole degrees of freedom have."""
     angle = math.atan(t / math.sqrt(freedom))

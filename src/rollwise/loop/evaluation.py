@@ -7,7 +7,7 @@ from itertools import islice
 from statistics import fmean
 
 from rollwise.config.schema import Config
-from rollwise.diagnosis.statistics import mean_interval, pass_at_k
+from rollwise.diagnosis.statistics import mean_interval, pass_at_k, reported_ks
 from rollwise.episodes import Grade, Group
 from rollwise.loop.rollouts import Rollouts, require_some_score, seed_of, training_options
 from rollwise.loop.summaries import scores_of
@@ -68,7 +68,7 @@ def _figures(prefix: str, outcomes: list[_Outcome], samples: int) -> Row:
     if scored := [outcome for outcome in outcomes if outcome.scores]:
         interval = mean_interval([fmean(outcome.scores) for outcome in scored])
         row = {"score": interval.mean, "stderr": interval.stderr, "low": interval.low, "high": interval.high}
-    for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
+    for k in reported_ks(samples):
         if chances := [pass_at_k(each.right, len(each.scores), k) for each in scored if len(each.scores) >= k]:
             row[f"pass@{k}"] = fmean(chances)
     row["truncated"] = fmean(outcome.cut_off for outcome in outcomes) / samples

@@ -18,7 +18,7 @@ def truncation(case: Case) -> Finding | None:
     by_limit = {stop: np.nan_to_num(case.history.series(f"stop/{stop}").end.share) for stop in Stop if stop.cut_off}
     if (stop := max(by_limit, key=by_limit.__getitem__)) is not Stop.LENGTH:
         return _out_of_turns_or_time(case, cut_off, stop)
-    if (rise := _rise(cut_off)) and rise.ended is None:
+    if rise := _rise(cut_off):
         if cut_off.steps[-1] - rise.began < thresholds.LASTING_STEPS - 1:
             return None  # too soon to tell it from the symptom of a collapse
         unpunished = config.sampling.truncated == "drop" or (
@@ -32,8 +32,7 @@ def truncation(case: Case) -> Finding | None:
             cause if unpunished else "Answers are growing longer, and what they lose by it is too little to stop that.",
             remedies.discourage_rambling(config),
         )
-    spell = cut_off.share_above(thresholds.CUT_OFF)
-    if not spell or spell.ended is not None:
+    if not (spell := cut_off.still_above(thresholds.CUT_OFF)):
         return None
     return Finding(
         "truncation",
@@ -45,8 +44,7 @@ def truncation(case: Case) -> Finding | None:
 
 
 def _out_of_turns_or_time(case: Case, cut_off: Series, stop: Stop) -> Finding | None:
-    spell = cut_off.share_above(thresholds.CUT_OFF)
-    if not spell or spell.ended is not None:
+    if not (spell := cut_off.still_above(thresholds.CUT_OFF)):
         return None
     return Finding(
         "truncation",
@@ -64,13 +62,12 @@ def _rise(cut_off: Series) -> Spell | None:
     # The start is a small sample too, so the bar is the most that it is likely to have been.
     ceiling = start.share + 2 * math.sqrt(start.share * (1 - start.share) / start.groups.sum())
     fault = max(2 * start.share, start.share + thresholds.RISING_CUT_OFF, 2 * thresholds.CUT_OFF.fine)
-    return cut_off.share_above(Limits(min(max(ceiling, thresholds.CUT_OFF.fine / 2), 1.0), min(fault, 0.75)))
+    return cut_off.still_above(Limits(min(max(ceiling, thresholds.CUT_OFF.fine / 2), 1.0), min(fault, 0.75)))
 
 
 def empty_collapse(case: Case) -> Finding | None:
     empty = case.history.series("empty/share")
-    spell = empty.share_above(thresholds.EMPTY)
-    if not spell or spell.ended is not None:
+    if not (spell := empty.still_above(thresholds.EMPTY)):
         return None
     start = empty.start.share
     if spell.level >= 2 * start:
@@ -104,7 +101,7 @@ def saturated(case: Case) -> Finding | None:
 
 
 def too_hard(case: Case) -> Finding | None:
-    spell = _flat_now(case)
+    spell = case.flat.still_above(thresholds.FLAT)
     if not spell or not _hardly_ever_right(case) or not case.score:
         return None
     if case.fall or case.score.start.mean >= thresholds.TOO_HARD_SCORE:
@@ -120,7 +117,7 @@ def too_hard(case: Case) -> Finding | None:
 
 
 def flat_groups(case: Case) -> Finding | None:
-    spell = _flat_now(case)
+    spell = case.flat.still_above(thresholds.FLAT)
     if not spell or case.mastered or _hardly_ever_right(case):
         return None
     if not case.flat.start.share_above(thresholds.FLAT) and not case.stuck_since(spell.began):
@@ -134,11 +131,6 @@ def flat_groups(case: Case) -> Finding | None:
         "reach, or the reward does not tell answers apart.",
         remedies.more_variety(case.config),
     )
-
-
-def _flat_now(case: Case) -> Spell | None:
-    spell = case.flat.share_above(thresholds.FLAT)
-    return spell if spell and spell.ended is None else None
 
 
 def _hardly_ever_right(case: Case) -> bool:
