@@ -114,5 +114,5 @@ def test_bfloat16_gradients_of_long_answers_point_the_same_way(model_of, family)
 def test_lora_on_a_mixture_of_experts_reaches_the_sampler(model_of):
     rig = Rig(model_of("qwen3_moe"), {"model.lora": True, "optimizer.lr": 1e-2})
     assert rig.learn(lessons_of(rig.sample(PROMPTS)))["update_norm"] > 0
-    rig.sampler.update(rig.policy.sampling_weights(), 1)
+    rig.sampler.update(rig.learner.weights, 1)
     assert rig.learn(lessons_of(rig.sample(PROMPTS)))["ratio/max"] == pytest.approx(1, abs=1e-4)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -33,7 +34,7 @@ class Bug:
 
 
 def _load_nothing(update: Callable[..., None], sampler: object, weights: Any, version: int) -> None:
-    update(sampler, (), version)
+    update(sampler, None, version)
 
 
 def _load_seldom(update: Callable[..., None], sampler: object, weights: Any, version: int) -> None:
@@ -46,7 +47,8 @@ def _load_in_four_bits(update: Callable[..., None], sampler: object, weights: An
         unit = weight.abs().amax(-1, keepdim=True) / 7
         return (weight / unit).round() * unit
 
-    update(sampler, ((name, rounded(weight)) for name, weight in weights), version)
+    coarse = SimpleNamespace(tensors=lambda: ((name, rounded(weight)) for name, weight in weights.tensors()))
+    update(sampler, weights and coarse, version)
 
 
 def _forget_behaviour(loss: Callable[..., Any], tokens: Any, *rest: Any) -> Any:

@@ -142,7 +142,7 @@ def test_lora_trains_the_adapter_and_the_sampler_gets_merged_weights(model_of, f
     assert all("lora_" in name for name in rig.policy.trained)
     assert rig.learner.reference.network is rig.network
     rig.learn(lessons_of(rig.sample(["1?", "22?"])))
-    rig.sampler.update(rig.policy.sampling_weights(), 1)
+    rig.sampler.update(rig.learner.weights, 1)
     assert not any("lora" in name for name, _ in rig.sampler.replica.network.model.named_modules())
 
     lessons = lessons_of(rig.sample(["1?", "22?"]))

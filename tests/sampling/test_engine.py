@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -96,7 +97,7 @@ def test_nothing_cached_outlives_a_weight_update(model_of, family, prepacked):
             weight.add_(0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(1)))
     rig.submit(PROMPTS)
     ended = dict(pair for _ in range(3) for pair in rig.sampler.step())
-    rig.sampler.update(new.named_parameters(remove_duplicate=False), version=1)
+    rig.sampler.update(SimpleNamespace(tensors=lambda: new.named_parameters(remove_duplicate=False)), version=1)
     rig.submit(PROMPTS[:1], seed=50)
     episodes = (ended | rig.finish()).values()
     assert any(set(episode.versions) == {0, 1} for episode in episodes)

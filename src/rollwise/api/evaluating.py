@@ -39,6 +39,6 @@ def run_evaluation(job: Job, saved: tuple[Run, Path] | None, listener: Listener)
         if checkpoint is not None:
             listener.notice(f"Evaluating {checkpoint}.")
             checkpoints.load_into(parts.policy.trained, checkpoint / checkpoints.WEIGHTS)
-            parts.rollouts.sampler.update(parts.policy.sampling_weights(), version=0)
+            parts.rollouts.sampler.update(parts.weights, version=0)
         assert task.held_out is not None
         return evaluate(parts.rollouts, task.held_out, config, check=lambda: None)

@@ -1,7 +1,7 @@
 """Builds what training, evaluation and probing share. All that can be refused is, before any weights are loaded."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -14,6 +14,7 @@ from rollwise.api.inputs import Job
 from rollwise.api.prompt_lengths import context_of, fit_prompts
 from rollwise.config.schema import Config
 from rollwise.errors import InputError, RunError
+from rollwise.learning.weights import PolicyWeights
 from rollwise.loop.conversations import World
 from rollwise.loop.listener import Listener
 from rollwise.loop.rollouts import Rollouts
@@ -26,7 +27,9 @@ from rollwise.model.lora import add_adapter
 from rollwise.model.memory import Shape, Sizes, plan_sizes, usable_memory
 from rollwise.model.policy import Policy
 from rollwise.sampling.engine import NativeSampler
+from rollwise.sampling.protocol import Sampler
 from rollwise.sampling.replica import Replica
+from rollwise.sampling.vllm.sampler import open_vllm
 from rollwise.tasks.data.loading import load_data
 from rollwise.tasks.data.prompts import PromptSet
 from rollwise.tasks.environments.loading import load_environment, with_environment_reward
@@ -42,11 +45,13 @@ class Task:
     world: World | None
     model_config: PreTrainedConfig
     longest: int  # tokens in a prompt and its answer
+    closers: ExitStack  # for what must end with the task
 
 
 @dataclass(frozen=True)
 class Parts:
     policy: Policy
+    weights: PolicyWeights
     rollouts: Rollouts
     sizes: Sizes
 
@@ -98,7 +103,8 @@ def open_task(job: Job, listener: Listener, hold_out: bool, today: date | None =
         if data.eval is not None:
             held_out, longest_held_out = fit(data.eval, config.eval.max_new_tokens or config.sampling.max_new_tokens)
             longest = max(longest, longest_held_out)
-        yield Task(train, held_out, scorer, chat, world, model_config, longest)
+        with ExitStack() as closers:
+            yield Task(train, held_out, scorer, chat, world, model_config, longest, closers)
 
 
 def load_parts(config: Config, task: Task, kernels: Kernels, listener: Listener, learns: bool) -> Parts:
@@ -116,10 +122,17 @@ def load_parts(config: Config, task: Task, kernels: Kernels, listener: Listener,
     )
     path = f"the slower plain path, because {obstacle}" if obstacle else "the fast path"
     listener.notice(f"{config.model.name} runs on {kernels.device} in {kernels.dtype}, on {path}.")
-    sampler = NativeSampler(Replica(network, kernels), task.chat, sizes.cache_tokens)
-    return Parts(
-        Policy(network, lora, seed), Rollouts(sampler, task.chat, task.world, task.scorer, listener.notice), sizes
-    )
+    replica = Replica(network, kernels) if config.sampling.engine == "native" else None
+    policy = Policy(network, lora, seed)
+    weights = PolicyWeights(policy, DTYPES[kernels.dtype])
+    sampler: Sampler
+    if replica is None:
+        sampler = task.closers.enter_context(
+            open_vllm(config, task.chat, weights, kernels.dtype, task.longest, listener.notice)
+        )
+    else:
+        sampler = NativeSampler(replica, task.chat, sizes.cache_tokens)
+    return Parts(policy, weights, Rollouts(sampler, task.chat, task.world, task.scorer, listener.notice), sizes)
 
 
 @contextmanager

@@ -89,7 +89,7 @@ def _run_loop(
     if step:
         checkpoints.load_into(parts.policy.trained, recorder.paths.checkpoint(step) / checkpoints.WEIGHTS)
         checkpoints.load_into(learner.optimizer.state, recorder.paths.checkpoint(step) / checkpoints.OPTIMIZER)
-        parts.rollouts.sampler.update(parts.policy.sampling_weights(), step)
+        parts.rollouts.sampler.update(learner.weights, step)
 
     _require_room(recorder.paths, parts.policy)
     header["plan"] = asdict(kernels) | asdict(parts.sizes) | {"fast_path": parts.policy.network.fast}

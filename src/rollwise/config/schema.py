@@ -139,6 +139,15 @@ class SamplingSettings(Section):
     truncated: Literal["auto", "drop", "keep"] = "auto"
     """`drop` never trains on a cut-off answer, `keep` treats it as finished, and `auto` trains on it only to apply
     the overlong penalty."""
+    engine: Literal["native", "vllm"] = "native"
+    """What samples: rollwise's own engine, or the vLLM servers at `sampling.urls`."""
+    urls: list[str] = []
+    """The vLLM servers, such as `[http://127.0.0.1:8000]`."""
+    timeout_s: Positive = 600
+    """How long a vLLM server may take over one request."""
+    weights_dir: str | None = None
+    """Where new weights are written for the vLLM servers, which must see it at the same path. With none, in the run
+    folder."""
 
 
 class BatchSettings(Section):
@@ -156,6 +165,8 @@ class BatchSettings(Section):
     """The run stops after this many steps in a row with nothing to train on."""
     filter: str = "score"
     """What the group filter looks at: `score`, `none`, a function's name, or a key that one returns."""
+    revisit_flat: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """A prompt whose groups keep coming out flat is sampled on as few as this share of its turns. 1 skips none."""
 
     @property
     def tries(self) -> int:
@@ -238,6 +249,19 @@ class RunSettings(Section):
     """Where else to send the metrics."""
 
 
+class ClusterSettings(Section):
+    engine: Literal["local", "ray"] = "local"
+    """Runs the learner and the sampler in this process, or as Ray actors."""
+    address: str | None = None
+    """The Ray cluster to join, as `host:port` or `auto`. With none, a private Ray is started on this machine."""
+    learners: Count = 1
+    """Learner ranks, over which the model, the reference and the optimizer are sharded."""
+    samplers: Count = 1
+    """Replicas of the native sampler."""
+    colocate: bool = False
+    """Learners and samplers take turns on the same devices."""
+
+
 class Config(Section):
     model: ModelSettings = ModelSettings()
     data: DataSettings = DataSettings()
@@ -249,3 +273,4 @@ class Config(Section):
     optimizer: OptimizerSettings = OptimizerSettings()
     eval: EvalSettings = EvalSettings()
     run: RunSettings = RunSettings()
+    cluster: ClusterSettings = ClusterSettings()

@@ -19,6 +19,7 @@ from rollwise.learning.measures import Measures
 from rollwise.learning.micro_batches import MicroBatch, split
 from rollwise.learning.optimizer import Optimizer, learning_rate
 from rollwise.learning.reference import Reference
+from rollwise.learning.weights import PolicyWeights
 from rollwise.model.distribution import Distribution
 from rollwise.model.memory import Sizes
 from rollwise.model.policy import Policy
@@ -57,6 +58,7 @@ class Learner:
         self.distribution = Distribution(config.sampling.temperature, config.sampling.top_p, config.sampling.top_k)
         self.reference: Reference | None = Reference.of(policy) if config.algorithm.kl_coef > 0 else None
         self.optimizer = Optimizer(policy.trained, config.optimizer)
+        self.weights = PolicyWeights(policy, dtype)
         self.token_limit = sizes.micro_batch_tokens
         self.updates = 0  # begun, since this learner was made
         self._in_hand: MicroBatch | None = None
@@ -111,7 +113,7 @@ class Learner:
     @torch.no_grad()
     def _look(self, lessons: Sequence[Lesson], proximal: Proximal, pause: Callable[[], None]) -> Measures:
         measures = Measures()
-        for batch in self._micro_batches(lessons, pause):
+        for batch in self._micro_batches(self._with_gradient(lessons), pause):
             _remember(batch, batch.logprobs(self.network, self.distribution, self.dtype).cut, proximal, measures)
         return measures
 
@@ -122,7 +124,7 @@ class Learner:
         self.optimizer.clear_gradients()
         algorithm, measures, losses = self.config.algorithm, Measures(), []
         totals = Totals.of([lesson.episode.length for lesson in lessons], self.config.sampling.max_new_tokens)
-        for batch in self._micro_batches(lessons, pause):
+        for batch in self._micro_batches(self._with_gradient(lessons), pause):
             # First, so that its memory is free again, and the adapter back on, before the policy's pass.
             reference = None
             if self.reference is not None:
@@ -147,6 +149,12 @@ class Learner:
                 measures.add("kl/reference", kl)
         measures.add("loss", torch.stack(losses).sum())
         return measures
+
+    def _with_gradient(self, lessons: Sequence[Lesson]) -> Sequence[Lesson]:
+        """With no KL term, an episode of no advantage only counts in the totals. One stays, to measure the policy."""
+        if self.reference is not None:
+            return lessons
+        return [lesson for lesson in lessons if lesson.advantage] or lessons[:1]
 
     def _micro_batches(self, lessons: Sequence[Lesson], pause: Callable[[], None]) -> Iterator[MicroBatch]:
         for batch in split(lessons, self.network, self.token_limit):

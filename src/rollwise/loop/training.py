@@ -61,11 +61,13 @@ class Loop:
         batch = self.driver.next_batch(self.interrupt.check)  # sample, score, drop cut-off, keep if scores differ
         sampled = time.perf_counter()
         lessons = make_lessons(batch.selections, self.config)  # shape, advantages
+        if lessons and self.config.run.max_staleness == 0:
+            collector.rollouts.sampler.rest()
         learned = self.learner.learn(lessons, batch.step, self.interrupt)
         taught, self._whole_at = time.perf_counter(), None
         with self.driver.paused():
             batch = collector.settle(batch, learned.unreached)
-            collector.rollouts.sampler.update(self.learner.policy.sampling_weights() if lessons else (), batch.step)
+            collector.rollouts.sampler.update(self.learner.weights if lessons else None, batch.step)
 
         lessons = [lesson for lesson in lessons if lesson.serial not in learned.unreached]
         row = batch_metrics(batch, lessons, self.config, len(collector.prompts.sources) > 1) | learned.metrics

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from rollwise.episodes import Episode
+from rollwise.learning.weights import Weights
 from rollwise.model.chat import Chat
 from rollwise.model.packing import Ids
 from rollwise.sampling.choice import choose
 from rollwise.sampling.draft import Draft
 from rollwise.sampling.fast_runner import FastRunner
 from rollwise.sampling.plain_runner import PlainRunner
-from rollwise.sampling.protocol import Request, Weights
+from rollwise.sampling.protocol import Request
 from rollwise.sampling.replica import Replica
 
 
@@ -73,10 +74,14 @@ class NativeSampler:
         self._free_if_idle()
         return ended
 
-    def update(self, weights: Weights, version: int) -> None:
-        # Unfinished episodes are read again by the new weights, so each token's log-prob is exactly its version's.
+    def rest(self) -> None:
         self.runner.clear()
-        self.replica.load(weights)
+
+    def update(self, weights: Weights | None, version: int) -> None:
+        # Unfinished episodes are read again by the new weights, so each token's log-prob is exactly its version's.
+        if weights is not None:
+            self.runner.clear()
+            self.replica.load(weights.tensors())
         self.version = version
 
     def _free_if_idle(self) -> None:

@@ -1,16 +1,12 @@
 """What the loop asks of a sampler."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from torch import Tensor
-
 from rollwise.episodes import Episode
+from rollwise.learning.weights import Weights
 from rollwise.model.distribution import Distribution
 from rollwise.model.packing import Ids
-
-Weights = Iterable[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -49,5 +45,8 @@ class Sampler(Protocol):
     def release(self, request: Request) -> None:
         """Ends an episode that has turns."""
 
-    def update(self, weights: Weights, version: int) -> None:
-        """Takes new weights between two steps. Nothing computed with the old ones is used again."""
+    def rest(self) -> None:
+        """Says that nothing is sampled until new weights come, so the memory of the old ones may be given up."""
+
+    def update(self, weights: Weights | None, version: int) -> None:
+        """Takes new weights between two steps, or None if they are unchanged. Nothing from old ones is used again."""

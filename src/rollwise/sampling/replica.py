@@ -1,10 +1,12 @@
 """The sampler's own frozen copy of the model."""
 
+from collections.abc import Iterable
+
 import torch
+from torch import Tensor
 
 from rollwise.model.kernels import DTYPES, Kernels, PrepackedLinear
 from rollwise.model.network import Network
-from rollwise.sampling.protocol import Weights
 
 
 class Replica:
@@ -22,7 +24,7 @@ class Replica:
         self.weights = dict(model.named_parameters(remove_duplicate=False))
 
     @torch.no_grad()
-    def load(self, weights: Weights) -> None:
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
             if name in self.prepacked:
                 self.prepacked[name].load(weight)

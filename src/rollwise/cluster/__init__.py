@@ -1,0 +1,1 @@
+"""The same Sampler and Learner, as Ray actors."""

@@ -1,0 +1,39 @@
+"""The learner's present weights, in each form that a sampler may ask for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from rollwise.episodes import Episode
+from rollwise.model.distribution import Distribution
+from rollwise.model.policy import Policy
+
+
+class Weights(Protocol):
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Every weight, with any adapter merged in. A tied weight comes under both names."""
+
+    def write(self, folder: Path) -> None:
+        """As files for a server to load: the adapter if there is one, and otherwise the model."""
+
+    def logprobs(self, episodes: Sequence[Episode], distribution: Distribution) -> list[list[float]]:
+        """Of each episode's sampled tokens, to check a sampler against."""
+
+
+@dataclass(frozen=True)
+class PolicyWeights:
+    policy: Policy
+    dtype: torch.dtype
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return self.policy.sampling_weights()
+
+    def write(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    def logprobs(self, episodes: Sequence[Episode], distribution: Distribution) -> list[list[float]]:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Sampling on vLLM servers, over HTTP."""
