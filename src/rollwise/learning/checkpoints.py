@@ -24,6 +24,7 @@ class Position(BaseModel):
     recent_kept: float = 0.0  # groups that passed the filter lately, and all that were tried
     recent_tried: float = 0.0
     empty_steps: int = 0  # in a row
+    flat_streaks: dict[str, int] = {}  # by source and row: how many of a prompt's groups in a row were flat
 
 
 def save(folder: Path, weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor], position: Position) -> None:
