@@ -8,7 +8,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from rollwise.algorithm.lessons import Lesson
 from rollwise.episodes import Episode
+from rollwise.learning.micro_batches import MicroBatch
+from rollwise.learning.server_files import write_adapter, write_model
 from rollwise.model.distribution import Distribution
 from rollwise.model.policy import Policy
 
@@ -33,7 +36,13 @@ class PolicyWeights:
         return self.policy.sampling_weights()
 
     def write(self, folder: Path) -> None:
-        raise NotImplementedError
+        if self.policy.adapter is None:
+            write_model(folder, self.tensors(), self.policy.network.model, self.dtype)
+        else:
+            write_adapter(folder, self.policy.trained.items(), self.policy.adapter)
 
+    @torch.no_grad()
     def logprobs(self, episodes: Sequence[Episode], distribution: Distribution) -> list[list[float]]:
-        raise NotImplementedError
+        network = self.policy.network
+        batch = MicroBatch([Lesson(episode, 0.0, 0.0, 0.0, 0, 0) for episode in episodes], network.device)
+        return [own.tolist() for own in batch.logprobs(network, distribution, self.dtype).cut.split(batch.lengths)]
