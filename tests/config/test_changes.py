@@ -51,3 +51,17 @@ def test_saved_settings_lead_to_the_same_folder():
 @pytest.mark.parametrize(("name", "short"), [("/models/my model/", "my-model"), ("..", "model")])
 def test_the_folder_stays_under_runs(name, short):
     assert default_run_dir(config(f"model.name={name}")).as_posix()[:-9] == f"runs/{short}"
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "cluster.engine=ray cluster.address=auto cluster.learners=4 cluster.samplers=2 cluster.colocate=true",
+        "sampling.engine=vllm sampling.urls=http://a:1 sampling.timeout_s=5 sampling.weights_dir=w",
+    ],
+)
+def test_a_run_resumes_wherever_its_work_is_placed(layout):
+    assert default_run_dir(config(*layout.split())) == default_run_dir(config())
+    changes = changed(config(), config(*layout.split()))
+    assert [(change.is_placement, change.breaks_resume) for change in changes] == [(True, False)] * len(layout.split())
+    assert not changed(config(), config("sampling.top_p=0.9"))[0].is_placement

@@ -4,6 +4,9 @@ from rollwise.config.checks import require_model_and_data, require_trainable
 from rollwise.config.loading import load
 from rollwise.errors import InputError
 
+VLLM = "sampling.engine=vllm sampling.urls=http://a:1"
+BAD_URLS = ["a:8000", "ftp://a", "http://", "http://a:x", "http://a:99999", "http://a,http://b", "[http://a,http://A/]"]
+
 
 @pytest.mark.parametrize(
     ("overrides", "fix"),
@@ -19,6 +22,23 @@ from rollwise.errors import InputError
         ("batch.max_groups_tried=7", None),
         ("model.device=gpu", None),
         ("model.lora.targets=[]", None),
+        ("batch.filter=none batch.revisit_flat=0.1", "batch.filter=score"),
+        ("batch.min_std=0 batch.revisit_flat=0.1", "batch.min_std=0.001"),
+        ("batch.revisit_flat=0", None),
+        ("cluster.learners=2", "cluster.engine=ray"),
+        ("cluster.samplers=2", "cluster.samplers=1"),
+        ("cluster.colocate=true", "cluster.colocate=false"),
+        ("cluster.address=auto", "cluster.address=null"),
+        ("cluster.engine=ray cluster.address=ray://head:10001", None),
+        ("cluster.engine=ray cluster.address=head", None),
+        ("cluster.engine=ray cluster.address=head:70000", None),
+        ("cluster.engine=ray model.device=cuda:1", "model.device=cuda"),
+        ("cluster.engine=ray cluster.colocate=true run.max_staleness=1", "run.max_staleness=0"),
+        ("sampling.engine=vllm", "sampling.urls=http://127.0.0.1:8000"),
+        ("sampling.urls=http://a:1", "sampling.engine=vllm"),
+        (f"{VLLM} cluster.engine=ray cluster.samplers=2", "cluster.samplers=1"),
+        (f"{VLLM} cluster.engine=ray cluster.colocate=true", "cluster.colocate=false"),
+        *((f"sampling.engine=vllm sampling.urls={urls}", None) for urls in BAD_URLS),
     ],
 )
 def test_an_impossible_mix_is_refused_and_the_suggested_fix_works(overrides, fix):
@@ -37,6 +57,8 @@ def test_an_impossible_mix_is_refused_and_the_suggested_fix_works(overrides, fix
         ("algorithm.kl_estimator=k2", "no effect while algorithm.kl_coef is 0"),
         ("algorithm.clip_high=0.5", "nothing is clipped"),
         ("batch.filter=none batch.min_std=0.1", "batch.min_std has no effect"),
+        ("sampling.timeout_s=5", "without sampling.engine=vllm"),
+        ("sampling.weights_dir=w", "without sampling.engine=vllm"),
         ("optimizer.lr=0", "will not change"),
         ("optimizer.warmup_steps=101", "never reaches"),
         ("eval.temperature=0 eval.samples=2", "will be the same"),
@@ -69,3 +91,23 @@ def test_what_only_training_needs(override, reason):
 def test_a_missing_model_and_data_are_named_together(require):
     with pytest.raises(InputError, match=r"(?s)model\.name=.*data\.train="):
         require(load().config)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "cluster.engine=ray cluster.address=10.0.0.2:6379 cluster.learners=8 cluster.samplers=8 cluster.colocate=true",
+        "cluster.engine=ray cluster.address=[::1]:6379 model.device=cuda run.max_staleness=2",
+        'sampling.engine=vllm sampling.urls=[http://127.0.0.1:8000,https://gpu-2.lab/vllm/,"http://[::1]:8000"]',
+        f"{VLLM} sampling.weights_dir=w sampling.timeout_s=5 cluster.engine=ray cluster.learners=2",
+    ],
+)
+def test_a_layout_that_can_work_passes_without_a_word(overrides):
+    assert load(None, overrides.split()).notices == []
+
+
+@pytest.mark.parametrize("url", ["http://me:hunter2@a:1", "me:hunter2@a", "http://a/?key=hunter2"])
+def test_a_url_that_may_hold_a_secret_is_refused_and_not_repeated(url):
+    with pytest.raises(InputError, match="password") as error:
+        load(None, ["sampling.engine=vllm", f"sampling.urls={url}"])
+    assert "hunter2" not in str(error.value)

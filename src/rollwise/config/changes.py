@@ -12,7 +12,9 @@ from rollwise.config.schema import Config
 
 # The saved weights and optimizer belong to this model, and the place in the data to this seed.
 _BREAK_RESUME = ("model.name", "model.revision", "model.overrides", "model.lora", "run.seed")
+_PLACEMENT = ("cluster", "sampling.engine", "sampling.urls", "sampling.timeout_s", "sampling.weights_dir")
 _NOT_IN_FOLDER_NAME = (
+    *_PLACEMENT,
     "model.trust_remote_code",
     "model.device",
     "reward.timeout_s",
@@ -38,6 +40,11 @@ class Change:
     old: Any
     new: Any
     breaks_resume: bool
+
+    @property
+    def is_placement(self) -> bool:
+        """Whether it changes only where the work runs."""
+        return _is_under(self.key, _PLACEMENT)
 
     def __str__(self) -> str:
         return f"{self.key}: {json.dumps(self.old)} -> {json.dumps(self.new)}"

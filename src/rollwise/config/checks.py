@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from rollwise.config.keys import FIELDS, dotted
+from rollwise.config.placement import placement_faults, placement_notices
 from rollwise.config.presets import preset_layer
 from rollwise.config.schema import Config
 from rollwise.errors import InputError
@@ -32,8 +33,8 @@ def require_trainable(config: Config) -> None:
 def cross_check(config: Config) -> list[str]:
     """Raises for settings that cannot work together, and returns notices about those that are only odd."""
     own = _own_choices(config)
-    _refuse([*_algorithm_faults(config, own), *_size_faults(config), *_name_faults(config)])
-    return [*_algorithm_notices(config, own), *_other_notices(config, own)]
+    _refuse([*_algorithm_faults(config, own), *_size_faults(config), *_name_faults(config), *placement_faults(config)])
+    return [*_algorithm_notices(config, own), *_other_notices(config, own), *placement_notices(config, own)]
 
 
 def _refuse(faults: list[str]) -> None:
@@ -99,6 +100,12 @@ def _size_faults(config: Config) -> Iterator[str]:
         yield (
             f"batch.max_groups_tried={batch.tries} can never fill batch.groups={batch.groups}. Set it to "
             f"{batch.groups} or more, or to null for {10 * batch.groups}."
+        )
+    if batch.revisit_flat < 1 and (batch.filter == "none" or not batch.min_std):
+        cause, fix = ("filter=none", "filter=score") if batch.filter == "none" else ("min_std=0", "min_std=0.001")
+        yield (
+            f"batch.revisit_flat skips prompts whose groups the filter drops, and with batch.{cause} it drops none. "
+            f"Set batch.{fix}, or batch.revisit_flat=1."
         )
     if overlong and overlong.buffer_tokens > limit:
         yield (

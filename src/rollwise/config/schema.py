@@ -165,8 +165,9 @@ class BatchSettings(Section):
     """The run stops after this many steps in a row with nothing to train on."""
     filter: str = "score"
     """What the group filter looks at: `score`, `none`, a function's name, or a key that one returns."""
-    revisit_flat: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """A prompt whose groups keep coming out flat is sampled on as few as this share of its turns. 1 skips none."""
+    revisit_flat: Annotated[float, Field(ge=0.01, le=1)] = 1.0
+    """Each flat group in a row halves the chance that its prompt is sampled when its turn comes again, down to this,
+    which is at least 0.01. 1 skips none."""
 
     @property
     def tries(self) -> int:

@@ -24,6 +24,7 @@ import psutil
 
 from rollwise.config.schema import Config
 from rollwise.errors import InputError
+from rollwise.extras import install_advice
 from rollwise.records.format import Row
 
 _CLOSE_SECONDS = 15.0
@@ -33,7 +34,7 @@ _MAX_WAITING_ROWS = 10_000
 def require_trackers(config: Config) -> None:
     for name in config.run.trackers:
         if importlib.util.find_spec(name) is None:
-            raise InputError(f'run.trackers has {name}, which is not installed. Run: pip install "rollwise[{name}]"')
+            raise InputError(f"run.trackers has {name}, which is not installed. {install_advice(name)}")
 
 
 class Trackers:

@@ -151,3 +151,24 @@ def test_rewards_are_an_affine_image_of_nemo_rls_at_every_length(nemo, limit):
         theirs = min(-(length - 80) / 20 * 3, 0)  # beside scores that are stretched by 2
         ours = -overlong.penalty * max(0, 1 - (end - length) / overlong.buffer_tokens) if overlong else 0
         assert 2 * ours == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize(
+    ("generation", "advice"),
+    [
+        ("{}", "cluster.learners=16 cluster.samplers=16 cluster.colocate=true"),
+        ("{colocated: {enabled: false, resources: {gpus_per_node: 4}}}", "cluster.learners=12 cluster.samplers=4"),
+    ],
+)
+def test_a_layout_of_many_gpus_is_advised_and_never_set(nemo, generation, advice):
+    text = f"cluster: {{gpus_per_node: 8, num_nodes: 2}}\npolicy: {{generation: {generation}}}"
+    loaded = nemo(text)
+    [settings] = [notice.partition("set: ")[2] for notice in loaded.notices if "cluster.engine" in notice]
+    assert (settings, loaded.config.cluster.engine) == (f"cluster.engine=ray {advice}", "local")
+    assert not any("cluster.engine" in notice for notice in nemo(text, *settings.split()).notices)
+
+
+def test_vllm_is_advised_and_a_layout_left_to_the_launcher_is_no_fault(nemo):
+    loaded = nemo("cluster: {num_nodes: '???'}\npolicy: {generation: {backend: vllm}}")
+    assert any("sampling.engine=vllm" in notice for notice in loaded.notices)
+    assert (loaded.config.sampling.engine, loaded.blockers) == ("native", [])

@@ -19,3 +19,9 @@ def test_its_rewards_another_reference_and_unknown_sampling_block(tmp_path):
     keys = [blocker.partition(":")[0] for blocker in convert(tmp_path, text).blockers]
     assert keys == ["ref_model.checkpoint.initial_load_path", "rewards", "policy.sampling_params.min_p"]
     assert convert(tmp_path, "", "reward.functions=math").blockers == []
+
+
+def test_its_layout_is_advised_and_never_set(tmp_path):
+    loaded = convert(tmp_path, "actors: {trainer: {procs: 4}}\nservices: {policy: {procs: 1, num_replicas: 2}}")
+    assert any(notice.endswith("cluster.engine=ray cluster.learners=4 cluster.samplers=2") for notice in loaded.notices)
+    assert (loaded.config.cluster.engine, loaded.config.sampling.engine) == ("local", "native")

@@ -6,6 +6,7 @@ from rollwise.config.importers.conversion import Conversion
 from rollwise.config.importers.nemo_rl_data import convert_data
 from rollwise.config.importers.nemo_rl_loss import convert_loss
 from rollwise.config.importers.nemo_rl_policy import convert_policy
+from rollwise.config.importers.scale import note_scale, written_count
 from rollwise.errors import InputError
 
 _LACKING = {
@@ -38,6 +39,7 @@ def convert(nemo: Conversion) -> None:
     _shaping(nemo)
     convert_policy(nemo)
     convert_data(nemo)
+    _scale(nemo)
     for key, reason in _LACKING.items():
         nemo.lack(key, reason)
     nemo.skip("off", "grpo.stop_at_validation_threshold", "reward_penalties.token_ids")
@@ -57,6 +59,15 @@ def _run(nemo: Conversion) -> None:
     if nemo.is_on("checkpointing"):
         nemo.copy("checkpointing.save_period", "run.checkpoint_every")
     nemo.set("run.trackers", [name for name in ("tensorboard", "wandb") if nemo.flag(f"logger.{name}_enabled")])
+
+
+def _scale(nemo: Conversion) -> None:
+    gpus = written_count(nemo, "cluster.gpus_per_node") * written_count(nemo, "cluster.num_nodes")
+    key = "policy.generation.colocated"
+    colocate = nemo.file.written.get(f"{key}.enabled") is not False
+    apart = written_count(nemo, f"{key}.resources.gpus_per_node") * written_count(nemo, f"{key}.resources.num_nodes")
+    learners, samplers = (gpus, gpus) if colocate else (max(1, gpus - apart), apart)
+    note_scale(nemo, learners, samplers, colocate, nemo.file.written.get("policy.generation.backend") == "vllm")
 
 
 def _batch(nemo: Conversion) -> None:

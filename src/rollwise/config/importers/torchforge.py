@@ -3,6 +3,7 @@
 import math
 
 from rollwise.config.importers.conversion import Conversion
+from rollwise.config.importers.scale import note_scale, written_count
 
 _IN_ITS_PYTHON = {
     "algorithm.kl_coef": 0.1,
@@ -38,6 +39,9 @@ def convert(forge: Conversion) -> None:
     _sampling(forge)
     _optimizer(forge)
     _task(forge)
+    learners = written_count(forge, "actors.trainer.procs") * written_count(forge, "actors.trainer.hosts")
+    samplers = written_count(forge, "services.policy.num_replicas") * written_count(forge, "services.policy.procs")
+    note_scale(forge, learners, samplers, colocate=False, uses_vllm=True)
     forge.copy("trainer.training.steps", "run.steps")
     forge.copy("trainer.training.seed", "run.seed")
     forge.copy("trainer.checkpoint.interval", "run.checkpoint_every")

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwise.errors import InputError
+from rollwise.extras import install_advice
 from rollwise.tasks.data.arrow_rows import PAGE_ROWS, ArrowRows
 from rollwise.tasks.data.rows import Records, Rows
 
@@ -50,8 +51,8 @@ def _load(location: str, subset: str, label: str) -> Any:
         import datasets
     except ImportError:
         raise InputError(
-            f"{label} is a folder or a hub name, which needs the datasets library: "
-            'pip install "rollwise[datasets]". If you meant a file, give its path.'
+            f"{label} is a folder or a hub name, which needs the datasets library. If you meant a file, give its path. "
+            + install_advice("datasets")
         ) from None
     saved = any((Path(location) / name).is_file() for name in ("state.json", "dataset_dict.json"))
     if saved and subset:
