@@ -1,6 +1,5 @@
 """Time and memory to reach the first step from a million-row Parquet file, against a thousand-row one."""
 
-import multiprocessing
 import random
 import tempfile
 import time
@@ -8,6 +7,8 @@ from pathlib import Path
 
 import pyarrow as pa
 from pyarrow import parquet
+
+from benchmarks.measuring import MIB, in_fresh_process, peak_bytes
 
 
 def write(file: Path, rows: int) -> None:
@@ -28,23 +29,20 @@ def write(file: Path, rows: int) -> None:
 def first_step(file: Path) -> tuple[float, float]:
     """Seconds from before the imports until the first step begins, and the peak MiB by its end."""
     began, reached = time.monotonic(), []
-    from benchmarks.watching import peak_mib, watch
+    from benchmarks.watching import watch
 
     settings = {"batch": {"groups": 1, "max_groups_tried": 1}, "sampling.max_new_tokens": 4}
     watch("quickstart", settings, 1, lambda row: reached.append(time.monotonic() - began - row["time/step"]), file)
-    return reached[0], peak_mib()
+    return reached[0], peak_bytes() / MIB
 
 
 def main() -> None:
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh,
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         for rows in (1000, 1_000_000):
-            fresh.apply(write, (file := Path(folder, f"{rows}.parquet"), rows))
-            seconds, peak = fresh.apply(first_step, (file,))
+            in_fresh_process(write, file := Path(folder, f"{rows}.parquet"), rows)
+            seconds, peak = in_fresh_process(first_step, file)
             print(
-                f"{rows:,} rows ({file.stat().st_size / 2**20:.0f} MiB): {seconds:.1f} s, peak {peak:.0f} MiB",
+                f"{rows:,} rows ({file.stat().st_size / MIB:.0f} MiB): {seconds:.1f} s, peak {peak:.0f} MiB",
                 flush=True,
             )
 

@@ -1,21 +1,19 @@
 """Peak memory with and without a KL term, and memory over a long run. Each run has a process of its own."""
 
-import multiprocessing
 import tempfile
 
 import psutil
 
-from benchmarks.speed.workloads import random_scores
-from benchmarks.watching import peak_mib, watch
+from benchmarks.measuring import MIB, in_fresh_process, peak_bytes, random_scores
+from benchmarks.watching import watch
 
-MIB = 2**20
 MODEL_MIB = 134_515_008 * 4 / MIB  # SmolLM2-135M in float32
 
 
 def peak(lora: bool, kl_coef: float) -> float:
     settings = {"model.lora": lora or None, "algorithm.kl_coef": kl_coef, "batch.groups": 2, "model.dtype": "float32"}
     watch("quickstart", settings, 2, lambda row: None, rewards=random_scores)
-    return peak_mib()
+    return peak_bytes() / MIB
 
 
 def over_time(staleness: int) -> list[float]:
@@ -42,18 +40,17 @@ def over_time(staleness: int) -> list[float]:
 
 
 def main() -> None:
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
-        print(f"One copy of the model is {MODEL_MIB:.0f} MiB.")
-        for lora in (False, True):
-            without, with_kl = (fresh.apply(peak, (lora, kl_coef)) for kl_coef in (0, 0.04))
-            print(
-                f"{'LoRA' if lora else 'Full'}: {without:.0f} MiB at kl_coef=0, {with_kl:.0f} MiB at 0.04; "
-                f"{(with_kl - without) / MODEL_MIB:+.2f} copies",
-                flush=True,
-            )
-        for staleness in (0, 2):
-            sizes = ", ".join(f"{size:.0f}" for size in fresh.apply(over_time, (staleness,)))
-            print(f"A tiny model at run.max_staleness={staleness}, MiB every 50 steps: {sizes}", flush=True)
+    print(f"One copy of the model is {MODEL_MIB:.0f} MiB.")
+    for lora in (False, True):
+        without, with_kl = (in_fresh_process(peak, lora, kl_coef) for kl_coef in (0, 0.04))
+        print(
+            f"{'LoRA' if lora else 'Full'}: {without:.0f} MiB at kl_coef=0, {with_kl:.0f} MiB at 0.04; "
+            f"{(with_kl - without) / MODEL_MIB:+.2f} copies",
+            flush=True,
+        )
+    for staleness in (0, 2):
+        sizes = ", ".join(f"{size:.0f}" for size in in_fresh_process(over_time, staleness))
+        print(f"A tiny model at run.max_staleness={staleness}, MiB every 50 steps: {sizes}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Watches an ordinary training run, and ends it before it spends time on saving."""
 
-import resource
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,7 +27,3 @@ def watch(recipe: str | None, settings: dict, steps: int, on_step: Callable, dat
         # The run has steps to spare, so that an asynchronous one is still sampling ahead at the end.
         settings = settings | {"run.dir": folder, "run.steps": steps + 10, "run.eval_every": None}
         run_training(job_from_python(recipe, None, {"train": data}, rewards, settings, (), Watcher()), Watcher())
-
-
-def peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

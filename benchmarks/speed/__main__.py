@@ -1,102 +1,89 @@
 """rollwise and TRL side by side: each in its own process, taking turns step by step on the same prompts."""
 
-import argparse
-import json
-import os
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from statistics import median
 
-from benchmarks.speed.workloads import THREADS, WORKLOADS, Workload
-from rollwise.config.loading import load
-from rollwise.tasks.data.loading import load_data
+from benchmarks.arithmetic import arithmetic_of
+from benchmarks.machine import Machine, measure_machine
+from benchmarks.measuring import GIB, write_json
+from benchmarks.sides.job import Job
+from benchmarks.sides.starting import best_trl_settings, start_rollwise, start_trl
+from benchmarks.workloads import WORKLOADS, by_workload, gsm8k_parser
 
 MEASURED_STEPS = 3  # after one of warm-up
+LORA_STEPS = 2  # by then the optimizer's state, the gradients and the sampler's cache have all been in use together
+PHASES = ("sample", "learn")
 
 
-@contextmanager
-def program(side: str, workload: Workload, rows: list[dict], **settings: object) -> Iterator[Callable[[], dict]]:
-    """Gives a function that makes the program take one step."""
-    command, environment = [sys.executable, "-m", f"benchmarks.speed.{side}_side"], {"OMP_NUM_THREADS": str(THREADS)}
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | environment
-        ) as process,
-    ):
-
-        def tell(message: object = None) -> dict:
-            print(json.dumps(message), file=process.stdin, flush=True)
-            if not (reply := process.stdout.readline()):
-                log.seek(0)
-                sys.exit(f"{side} failed:\n{log.read()[-4000:]}")
-            return json.loads(reply)
-
-        tell({"workload": asdict(workload), "rows": rows, "steps": len(rows) // workload.groups, **settings})
-        yield tell
+def figures_of(steps: list[dict], job: Job, machine: Machine) -> dict:
+    needs = [arithmetic_of(job.model, step, machine.best_dtype) for step in steps]
+    tokens = [sum(sum(group["lengths"]) for group in step["groups"]) for step in steps]
+    figures = {
+        "tokens_per_second": median(count / step["seconds"] for count, step in zip(tokens, steps, strict=True)),
+        "peak_gib": steps[-1]["peak_bytes"] / GIB,
+    }
+    for phase in PHASES:
+        timed = [(getattr(need, phase), step[phase]) for need, step in zip(needs, steps, strict=True)]
+        figures |= {
+            f"{phase}_seconds": median(seconds for _, seconds in timed),
+            f"{phase}_matmul_share": median(work.flops / seconds for work, seconds in timed) / machine.flops,
+            f"{phase}_memory_share": median(work.bytes / seconds for work, seconds in timed) / machine.bandwidth,
+        }
+    return figures
 
 
-def speed(step: dict) -> float:
-    return step["tokens"] / step["seconds"]
-
-
-def best_trl_settings(workload: Workload, gsm8k: Path) -> dict:
-    def trial(work: Workload, **settings: object) -> float:
-        with program("trl", work, work.rows(gsm8k, 1), **settings) as step:
-            figures = step()
-        print(f"  TRL with {settings} on {work.groups} x {work.new_tokens}: {speed(figures):.1f} tokens/s", flush=True)
-        return speed(figures)
-
-    bf16 = max((False, True), key=lambda bf16: trial(workload.cut_down(), bf16=bf16, micro_batch=4))
+def compare(job: Job, trl_settings: dict, machine: Machine) -> dict:
+    with start_rollwise(job) as rollwise, start_trl(job, trl_settings) as trl:
+        our_steps, their_steps = zip(*[(rollwise.turn(), trl.turn()) for _ in range(job.steps)], strict=True)
+    with start_rollwise(job, {"model.lora": True}) as lora:
+        lora_peak = [lora.turn() for _ in range(LORA_STEPS)][-1]["peak_bytes"]
+    ours, theirs = (figures_of(steps[1:], job, machine) for steps in (our_steps, their_steps))
     return {
-        "bf16": bf16,
-        "micro_batch": max(workload.trl_micro_batches, key=lambda n: trial(workload, bf16=bf16, micro_batch=n)),
+        "speedup": ours["tokens_per_second"] / theirs["tokens_per_second"],
+        "memory_ratio": ours["peak_gib"] / theirs["peak_gib"],
+        "lora_peak_gib": lora_peak / GIB,
+        "lora_memory_ratio": lora_peak / our_steps[LORA_STEPS - 1]["peak_bytes"],
+        "mismatch_kl": max(step["mismatch_kl"] for step in our_steps),
+        "rollwise": ours,
+        "trl": theirs,
+        "rollwise_plan": rollwise.at_start["plan"],
+        "trl_settings": trl_settings,
     }
 
 
-def compare(workload: Workload, gsm8k: Path, trl_settings: dict) -> dict:
-    rows = workload.rows(gsm8k, MEASURED_STEPS + 1)
-    prompts = load_data(load({"data.train": "<rows>"}).config.data, hold_out=False, given={"<rows>": rows}).train
-    in_our_order = [rows[prompts.at(serial, 0).row] for serial in range(len(rows))]
-    with program("rollwise", workload, rows) as ours, program("trl", workload, in_our_order, **trl_settings) as theirs:
-        turns = [{"rollwise": ours(), "trl": theirs()} for _ in range(MEASURED_STEPS + 1)][1:]
-    result = {}
+def show(result: dict) -> None:
+    print(f"  {'':9}{'tokens/s':>9}" + "".join(f"{phase:>11} matmul memory" for phase in PHASES) + f"{'peak':>12}")
     for side in ("rollwise", "trl"):
-        steps = [turn[side] for turn in turns]
-        result[side] = figures = {
-            "tokens_per_second": median(map(speed, steps)),
-            "sample_seconds": median(step["sample"] for step in steps),
-            "learn_seconds": median(step["learn"] for step in steps),
-            "peak_gib": steps[-1]["peak_bytes"] / 2**30,
-        }
-        print(f"  {side:9}" + "  ".join(f"{name} {value:.1f}" for name, value in figures.items()))
-    ours, theirs = result["rollwise"], result["trl"]
-    speedup, memory = ours["tokens_per_second"] / theirs["tokens_per_second"], ours["peak_gib"] / theirs["peak_gib"]
-    print(f"  {speedup:.2f} times as fast, in {memory:.2f} of the memory", flush=True)
-    return result | {"speedup": speedup, "memory_ratio": memory, "trl_settings": trl_settings}
+        row = result[side]
+        phases = "".join(
+            f"{row[f'{phase}_seconds']:9.1f} s{row[f'{phase}_matmul_share']:7.0%}{row[f'{phase}_memory_share']:7.0%}"
+            for phase in PHASES
+        )
+        print(f"  {side:9}{row['tokens_per_second']:9.1f}{phases}{row['peak_gib']:8.2f} GiB")
+    print(
+        f"  {result['speedup']:.2f} times as fast, in {result['memory_ratio']:.2f} of the memory\n"
+        f"  With LoRA: {result['lora_peak_gib']:.2f} GiB, or {result['lora_memory_ratio']:.2f} of full training's\n"
+        f"  rollwise ran in {result['rollwise_plan']['dtype']}, with mismatch/kl up to {result['mismatch_kl']:.1e}; "
+        f"TRL with {result['trl_settings']}",
+        flush=True,
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = gsm8k_parser("speed", __doc__)
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="all by default")
-    parser.add_argument("--gsm8k", type=Path, default=Path("../shared/data/gsm8k/train.jsonl"), help="as JSON Lines")
-    parser.add_argument("--trl", type=json.loads, help='skips the search: \'{"bf16": false, "micro_batch": 4}\'')
-    parser.add_argument("--json", type=Path, help="a file for the figures")
+    example = '{"short": {"bf16": false, "micro_batch": 2}}'
+    parser.add_argument("--trl", type=by_workload, default={}, help=f"skips the search: '{example}'")
     arguments = parser.parse_args()
-    if not arguments.gsm8k.is_file():
-        parser.error(f"{arguments.gsm8k} is missing. Give GSM8K's train.jsonl with --gsm8k.")
-    results = {}
+    machine, results = measure_machine(), {}
+    print(f"{machine}\nPercentages are the FLOPs and the bytes that a phase requires, as shares of these limits.")
     for name in arguments.workload or WORKLOADS:
         print(name, flush=True)
-        settings = arguments.trl or best_trl_settings(WORKLOADS[name], arguments.gsm8k)
-        results[name] = compare(WORKLOADS[name], arguments.gsm8k, settings)
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"workloads": results}, indent=2) + "\n")
+        job = WORKLOADS[name].job(arguments.gsm8k, MEASURED_STEPS + 1)
+        settings = arguments.trl.get(name) or best_trl_settings(job, WORKLOADS[name].trl_micro_batches, machine)
+        results[name] = compare(job, settings, machine)
+        show(results[name])
+        write_json(arguments.json, {"machine": asdict(machine), "workloads": results})
 
 
 if __name__ == "__main__":

@@ -1,0 +1,41 @@
+"""What every benchmark shares: the model, fresh processes and peak memory. It imports neither torch nor rollwise."""
+
+import json
+import multiprocessing
+import random
+import re
+import resource
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+THREADS = 2
+MIB, GIB = 2**20, 2**30
+
+
+def random_scores(completions, **_):
+    return [random.random() for _ in completions]
+
+
+def in_fresh_process(function: Callable, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def peak_bytes() -> int:
+    """The most that this process has had resident, and what its helpers, such as reward workers, hold besides."""
+    helpers = sum(child.memory_full_info().uss for child in psutil.Process().children(recursive=True))
+    status = Path("/proc/self/status")  # Linux's getrusage would count the peak of the parent process too
+    if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(found[1]) * 1024 + helpers
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) + helpers
+
+
+def write_json(file: Path | None, figures: dict) -> None:
+    if file:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(figures, indent=2) + "\n")
