@@ -23,3 +23,14 @@ def model_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(model_of):
     return model_of("llama")
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr("rollwise.model.native.library.load", lambda: None)
+
+
+@pytest.fixture(params=["c", "torch"])
+def either_kernels(request):
+    if request.param == "torch":
+        request.getfixturevalue("no_compiler")

@@ -1,9 +1,23 @@
 """The sampler and the learner against plain transformers, in float32."""
 
+import json
+
 import pytest
 import torch
 
-from tests.tiny import FAMILIES, OTHERS, Rig, assert_close, episode_of, lessons_of, plain_logprobs, plain_model
+from rollwise.model import fused
+from rollwise.model.lora import narrow_frozen
+from tests.tiny import (
+    FAMILIES,
+    OTHERS,
+    Rig,
+    assert_close,
+    episode_of,
+    lessons_of,
+    make_tokenizer,
+    plain_logprobs,
+    plain_model,
+)
 
 PROMPTS = ["0123456789 today 1?", "0123456789 today 22 abc?", "d"]
 PLAIN_PATH = {"gemma2", "lfm2", "mamba", "bloom"}
@@ -33,14 +47,15 @@ def check(rig, model, **distribution):
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
-def test_logprobs_and_gradients_equal_plain_transformers(model_of, family):
+def test_logprobs_and_gradients_equal_plain_transformers(model_of, family, either_kernels):
     rig = Rig(model_of(family))
     assert rig.network.fast == (family not in PLAIN_PATH), rig.obstacle
+    assert rig.network.fused == (family in fused.FAMILIES)
     check(rig, plain_model(model_of(family)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_so_do_prepacked_weights_a_small_cache_and_recomputed_activations(model_of, family):
+def test_so_do_prepacked_weights_a_small_cache_and_recomputed_activations(model_of, family, either_kernels):
     check(Rig(model_of(family), prepacked=True, cache=150, micro=40, recompute=True), plain_model(model_of(family)))
 
 
@@ -56,7 +71,7 @@ def test_both_sides_of_the_ratio_use_the_same_distribution(model_of, family, dis
 def test_gemma_3_with_a_vision_tower_takes_the_fast_path(tmp_path):
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
-    from tests.tiny import GEMMA, SIZES, VOCABULARY, make_tokenizer
+    from tests.tiny import GEMMA, SIZES, VOCABULARY
 
     text = GEMMA | {"vocab_size": len(VOCABULARY), "initializer_range": 0.15, "pad_token_id": None}
     config = Gemma3Config(
@@ -87,7 +102,7 @@ def test_a_model_whose_packed_logits_differ_takes_the_plain_path(tiny, monkeypat
 
 
 @pytest.mark.parametrize("lora", [None, True])
-def test_bfloat16_stays_close(tiny, lora):
+def test_bfloat16_stays_close(tiny, lora, either_kernels):
     rig = Rig(tiny, {"model.lora": lora, "algorithm.kl_coef": 0.1}, dtype="bfloat16")
     assert rig.network.fast, rig.obstacle
     assert {weight.dtype for weight in rig.policy.trained.values()} == {torch.float32}
@@ -116,3 +131,62 @@ def test_lora_on_a_mixture_of_experts_reaches_the_sampler(model_of):
     assert rig.learn(lessons_of(rig.sample(PROMPTS)))["update_norm"] > 0
     rig.sampler.update(rig.learner.weights, 1)
     assert rig.learn(lessons_of(rig.sample(PROMPTS)))["ratio/max"] == pytest.approx(1, abs=1e-4)
+
+
+def disturbed(folder, target, dtype=torch.float32):
+    """Norms start at one and biases at zero, where leaving one out would not show."""
+    model, numbers = plain_model(folder), torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.add_(0.3 * torch.randn(weight.shape, generator=numbers) * (weight.ndim == 1))
+    model.to(dtype).save_pretrained(target)
+    make_tokenizer().save_pretrained(target)
+    return str(target)
+
+
+@pytest.mark.parametrize("family", fused.FAMILIES)
+def test_fused_layers_keep_biases_norms_padding_and_scaled_angles(model_of, tmp_path, family, either_kernels):
+    folder = disturbed(model_of(family, attention_bias=True, mlp_bias=True, pad_token_id=5), tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    rig = Rig(folder, prepacked=True, micro=40)
+    assert rig.network.fused
+    check(rig, plain_model(folder))
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["k_proj", "down_proj"]])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_fused_adapters_on_narrowed_weights_equal_plain_peft(model_of, tmp_path, family, targets):
+    import peft
+
+    folder = disturbed(model_of(family), tmp_path / "base", torch.bfloat16)
+    rig = Rig(folder, {"model.lora": {"rank": 4, "targets": targets}, "optimizer.lr": 1e-2}, micro=40)
+    narrow_frozen(rig.network)
+    assert rig.network.model.model.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
+    assert {weight.dtype for weight in rig.policy.trained.values()} == {torch.float32}
+    rig.sampler.frugal = True
+    lessons = lessons_of(rig.sample(PROMPTS))
+    rig.sampler.rest()
+    assert not any(linear.multiply for linear in rig.sampler.replica.linears)
+    rig.learn(lessons)
+    rig.sampler.update(rig.learner.weights, 1)
+    rig.policy.save_adapter(tmp_path / "adapter")
+    adapted = peft.PeftModel.from_pretrained(plain_model(folder).float(), tmp_path / "adapter", is_trainable=True)
+    check(rig, adapted.get_base_model())
+
+
+def test_weights_that_bfloat16_would_round_stay_wide(tiny):
+    rig = Rig(tiny)
+    narrow_frozen(rig.network)
+    assert {weight.dtype for weight in rig.network.model.parameters()} == {torch.float32}
+
+
+def test_a_model_that_our_layers_get_wrong_keeps_its_own(tiny, monkeypatch):
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    forward = LlamaMLP.forward
+    monkeypatch.setattr(LlamaMLP, "forward", lambda self, rows: forward(self, rows) * 1.05)
+    rig = Rig(tiny)
+    assert rig.network.fast and not rig.network.fused
+    check(rig, plain_model(tiny))

@@ -100,16 +100,25 @@ class Rig:
     """A sampler and a learner on one model, with no loop."""
 
     def __init__(
-        self, folder, settings=None, *, dtype="float32", prepacked=False, cache=2**16, micro=2**12, recompute=False
+        self,
+        folder,
+        settings=None,
+        *,
+        dtype="float32",
+        prepacked=False,
+        cache=2**16,
+        micro=2**12,
+        recompute=False,
+        device="cpu",
     ):
         self.config = config = load({"model.name": folder, "sampling.max_new_tokens": 200} | (settings or {})).config
         model_config, tokenizer = loading.load_config(config.model), loading.load_tokenizer(config.model)
         self.chat = Chat(tokenizer, config.data, loading.end_tokens(config.model, model_config, tokenizer))
         stored = DTYPES[dtype] if config.model.lora else torch.float32
         self.network, self.obstacle = choose_path(
-            loading.load_weights(config.model, model_config, stored, torch.device("cpu"))
+            loading.load_weights(config.model, model_config, stored, torch.device(device))
         )
-        self.sampler = NativeSampler(Replica(self.network, Kernels("cpu", dtype, prepacked)), self.chat, cache)
+        self.sampler = NativeSampler(Replica(self.network, Kernels(device, dtype, prepacked)), self.chat, cache)
         self.policy, self.notices = Policy(self.network, config.model.lora, 0), []
         self.learner = Learner(self.policy, config, DTYPES[dtype], Sizes(cache, micro, recompute), self.notices.append)
 

@@ -19,7 +19,10 @@ class LargestTensor(TorchDispatchMode):
 
 
 def gradients(loss, *leaves):
-    return torch.autograd.grad(loss, leaves)
+    for leaf in leaves:
+        leaf.grad = None
+    loss.backward()
+    return [leaf.grad for leaf in leaves]
 
 
 def test_a_large_vocabulary_never_has_all_its_logits_at_once():

@@ -90,7 +90,7 @@ def test_a_stop_string_ends_an_episode_even_inside_a_token(tiny):
 
 @pytest.mark.parametrize("prepacked", [False, True])
 @pytest.mark.parametrize("family", ["llama", "mistral", "bloom"])
-def test_nothing_cached_outlives_a_weight_update(model_of, family, prepacked):
+def test_nothing_cached_outlives_a_weight_update(model_of, family, prepacked, either_kernels):
     rig, old, new = Rig(model_of(family), prepacked=prepacked), *(plain_model(model_of(family)) for _ in range(2))
     with torch.no_grad():
         for weight in new.parameters():

@@ -10,6 +10,8 @@ from torch import Tensor
 from rollwise.model.distribution import Distribution
 from rollwise.model.memory import CHUNKS_KEPT, LOGITS_PER_CHUNK
 from rollwise.model.network import LogitTransform
+from rollwise.model.projections import add_gradient, add_product
+from rollwise.model.row_operations import softmax_
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,14 @@ class Targets:
     def chunks(self, rows: int, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """For each chunk: its rows, its targets, and their rows within it."""
         size = max(1, LOGITS_PER_CHUNK // vocabulary)
-        for start in range(0, rows, size):
-            mine = ((self.rows >= start) & (self.rows < start + size)).nonzero()[:, 0]
+        starts = range(0, rows, size)
+        counts = torch.bincount(self.rows // size, minlength=len(starts)).tolist()  # the one wait for a GPU
+        for start, mine in zip(starts, self.rows.argsort(stable=True).split(counts), strict=True):
             yield slice(start, start + size), mine, self.rows[mine] - start
 
 
 def token_logprobs(states: Tensor, head: torch.nn.Linear | None, targets: Targets) -> LogProbs:
-    """With no head, `states` are logits already."""
+    """With no head, `states` are logits already. The backward pass adds the head's gradient straight to its `.grad`."""
     weight, bias = (None, None) if head is None else (head.weight, head.bias)
     with torch.autocast(states.device.type, enabled=False):
         return LogProbs(*_Chunked.apply(states, weight, bias, targets))
@@ -68,17 +71,18 @@ class _Chunked(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         distribution = targets.distribution
         cut, uncut, entropy = (torch.empty(len(targets.rows), device=states.device) for _ in range(3))
+        ctx.head = weight, bias
         weight, bias = (None if each is None else each.to(targets.dtype) for each in (weight, bias))
         ctx.vocabulary = states.shape[1] if weight is None else len(weight)
         ctx.targets, ctx.probabilities = targets, {}
         for span, mine, rows in targets.chunks(len(states), ctx.vocabulary):
             tokens, logits = targets.tokens[mine], _logits(states[span], weight, bias, targets)
-            probabilities = logits.softmax(-1)
-            logs = torch.log_softmax(logits, -1, out=logits)
-            cut[mine] = uncut[mine] = logs[rows, tokens]
+            chosen, probabilities = logits[rows, tokens], logits
+            largest, rest, row_entropy = softmax_(probabilities)
+            cut[mine] = uncut[mine] = chosen - largest[rows] - rest[rows]
             if distribution.is_cut:
                 cut[mine] -= _kept_mass(probabilities, distribution.kept(probabilities), rows, tokens).log()
-            entropy[mine] = -logs.mul_(probabilities).nansum(-1)[rows]  # a logit of -inf adds nothing
+            entropy[mine] = row_entropy[rows]
             # A soft cap's slope needs the logits themselves, so those are always computed again.
             if states.requires_grad and targets.transform.cap is None and len(ctx.probabilities) < CHUNKS_KEPT:
                 ctx.probabilities[span.start] = probabilities
@@ -91,30 +95,26 @@ class _Chunked(torch.autograd.Function):
         states, weight, bias = ctx.saved_tensors
         targets: Targets = ctx.targets
         d_states = torch.empty_like(states)
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        d_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for span, mine, rows in targets.chunks(len(states), ctx.vocabulary):
             probabilities, cap_slope = ctx.probabilities.pop(span.start, None), None
             if probabilities is None:
                 logits = _logits(states[span], weight, bias, targets)
                 if targets.transform.cap is not None:
                     cap_slope = 1 - (logits * (targets.distribution.temperature / targets.transform.cap)).square()
-                probabilities = torch.softmax(logits, -1, out=logits)
+                softmax_(probabilities := logits)
             d_logits = _logit_gradient(probabilities, rows, targets.tokens[mine], d_cut[mine], d_uncut[mine], targets)
             if cap_slope is not None:
                 d_logits *= cap_slope
             if weight is None:
                 d_states[span] = d_logits
                 continue
-            if d_bias is not None:
-                d_bias += d_logits.sum(0)
+            if ctx.needs_input_grad[2]:
+                add_gradient(ctx.head[1], d_logits.sum(0))
             d_logits = d_logits.to(weight.dtype)
             d_states[span] = d_logits @ weight
-            if d_weight is not None and weight.dtype == d_weight.dtype:
-                d_weight.addmm_(d_logits.T, states[span])
-            elif d_weight is not None:
-                d_weight += d_logits.T @ states[span].to(weight.dtype)
-        return d_states, d_weight, d_bias, None
+            if ctx.needs_input_grad[1]:
+                add_product(ctx.head[0], d_logits.T, states[span].to(weight.dtype))
+        return d_states, None, None, None
 
 
 def _logit_gradient(

@@ -1,12 +1,16 @@
-"""The start-up check that decides whether a model may take the fast path."""
+"""The start-up check that decides whether a model may take the fast path, and on it our fused layers."""
+
+import math
 
 import torch
 from torch import Tensor
 
-from rollwise.model.attention import IMPLEMENTATION, TreeAttention
+from rollwise.model.attention import IMPLEMENTATION
+from rollwise.model.fused import fuse, suits, unfuse
 from rollwise.model.loading import Model
 from rollwise.model.network import Network
 from rollwise.model.packing import Pack, pack
+from rollwise.model.tree_attention import TreeAttention
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # of the logits' error, relative to their spread
 
@@ -58,15 +62,31 @@ def _compare(model: Model) -> str | None:
     ).float()
 
     model.set_attn_implementation(IMPLEMENTATION)
-    network, packed = Network(model, fast=True), pack(sequences)
-    observer = _Observer(packed, network.device)
-    logits = network.logits(network.hidden_of_pack(packed, observer))
-    got = torch.cat([logits[network.indexes(path)] for path in packed.paths])
-
+    packed = pack(sequences)
+    observer = _Observer(packed, model.device)
+    error = _error(Network(model, fast=True), observer, expected)
     layer_types = getattr(config, "layer_types", None)
     slides = "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
     if slides and not any(observer.windows):
         return "it keeps its sliding window from the attention function"
+    if not error <= TOLERANCE[model.dtype]:
+        return f"its packed logits differ from the plain ones by {error:.2%}"
+
+    if suits(model):
+        fuse(model, observer.windows)
+        error = math.inf
+        try:
+            error = _error(Network(model, fast=True), TreeAttention(packed, model.device), expected)
+        except (AttributeError, TypeError):
+            pass  # this version of transformers names the parts otherwise
+        finally:
+            if not error <= TOLERANCE[model.dtype]:
+                unfuse(model)
+    return None
+
+
+def _error(network: Network, attend: TreeAttention, expected: Tensor) -> float:
+    logits = network.logits(network.hidden_of_pack(attend.pack, attend))
+    got = torch.cat([logits[network.indexes(path)] for path in attend.pack.paths])
     got, expected = got - got.mean(-1, keepdim=True), expected - expected.mean(-1, keepdim=True)
-    error = float((got - expected).norm() / expected.norm())
-    return None if error <= TOLERANCE[model.dtype] else f"its packed logits differ from the plain ones by {error:.2%}"
+    return float((got - expected).norm() / expected.norm())

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from rollwise.config.schema import ModelSettings
 from rollwise.errors import InputError
+from rollwise.model.native.calls import serves
+from rollwise.model.native.linear import PanelLinear
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 CLEAR_WIN = 1.3  # a close race must not flip between two runs of the same settings
@@ -20,23 +22,22 @@ DECODING_ROWS, LEARNING_ROWS = 32, 256
 class Kernels:
     device: str
     dtype: str
-    prepacked: bool  # the sampler's weights are laid out for oneDNN
+    prepacked: bool  # the sampler's weights are laid out for a CPU kernel
 
 
-class PrepackedLinear(torch.nn.Module):
-    """A frozen linear layer in oneDNN's own layout, which is far quicker for the few rows of a decoding step."""
+Multiply = Callable[[Tensor], Tensor]  # rows, by a frozen weight
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__()
-        self.dtype, self.bias = weight.dtype, bias
-        self.load(weight)
 
-    def load(self, weight: Tensor) -> None:
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().to(self.dtype), DECODING_ROWS)
+def plain_linear(weight: Tensor, bias: Tensor | None) -> Multiply:
+    return lambda rows: torch.nn.functional.linear(rows, weight, bias)
 
-    def forward(self, rows: Tensor) -> Tensor:
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, self.packed, self.bias, "none", [], "")
-        return output
+
+def prepacked_linear(weight: Tensor, bias: Tensor | None) -> Multiply:
+    """In a kernel's own layout, which is far quicker for the few rows of a decoding step: ours, or else oneDNN's."""
+    if weight.dtype == torch.float32 and serves(weight):
+        return PanelLinear(weight, bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, DECODING_ROWS)
+    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
 
 
 def choose_kernels(settings: ModelSettings) -> Kernels:
@@ -63,10 +64,10 @@ def choose_device(wanted: str) -> str:
 
 @functools.cache
 def can_prepack(dtype: str) -> bool:
-    """The operators are private, and missing from some builds and some CPUs."""
+    """oneDNN's operators are private, and missing from some builds and some CPUs."""
     ones = torch.ones(16, 16, dtype=DTYPES[dtype])
     try:
-        return bool((PrepackedLinear(ones, None)(ones) == 16).all())
+        return bool((prepacked_linear(ones, None)(ones) == 16).all())
     except (AttributeError, RuntimeError):
         return False
 
@@ -75,7 +76,7 @@ def can_prepack(dtype: str) -> bool:
 def _time_cpu_kernels() -> Kernels:
     def seconds(dtype: str, count: int, prepacked: bool) -> float:
         weight, rows = (torch.full((size, 576), 0.01, dtype=DTYPES[dtype]) for size in (1536, count))
-        layer = PrepackedLinear(weight, None) if prepacked else lambda rows: torch.nn.functional.linear(rows, weight)
+        layer = (prepacked_linear if prepacked else plain_linear)(weight, None)
         return _best_time(lambda: layer(rows))
 
     quicker = seconds("bfloat16", LEARNING_ROWS, False) * CLEAR_WIN < seconds("float32", LEARNING_ROWS, False)

@@ -9,6 +9,7 @@ from torch import Tensor
 from rollwise.config.schema import Lora
 from rollwise.errors import InputError
 from rollwise.model.loading import Model
+from rollwise.model.network import Network
 
 Adapter = Any  # a peft.PeftModel; peft is imported only by runs that use it
 
@@ -41,12 +42,28 @@ def add_adapter(model: Model, settings: Lora, seed: int) -> Adapter:
             raise InputError(f"model.lora: {error} Name other layers in model.lora.targets.") from error
 
 
+def narrow_frozen(network: Network) -> None:
+    """Most models are published in bfloat16. Fused layers widen a matrix as they use it, so half its memory will do."""
+    for name, weight in network.model.get_decoder().layers.named_parameters() if network.fused else ():
+        if (
+            weight.ndim == 2
+            and ".lora_" not in name
+            and (narrow := weight.detach().bfloat16()).to(weight.dtype).equal(weight)
+        ):
+            weight.data = narrow
+
+
 def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
-    """Each adapted layer's weight with its adapter added, under the plain model's name."""
+    """Every weight under the plain model's name, with its adapter added if it has one."""
     from peft.tuners.lora import LoraLayer
 
-    for name, layer in model.named_modules():
-        if isinstance(layer, LoraLayer):
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        owner, wrapped, part = name.partition(".base_layer.")
+        if wrapped and part == "weight":
+            layer = model.get_submodule(owner)
+            assert isinstance(layer, LoraLayer)
             with torch.no_grad():
-                merged = layer.get_delta_weight("default").add_(layer.get_base_layer().weight)  # type: ignore
-            yield f"{name}.weight", merged
+                merged = layer.get_delta_weight("default").add_(weight)  # type: ignore[attr-defined]
+            yield f"{owner}.weight", merged
+        elif ".lora_" not in name:
+            yield name.replace(".base_layer.", "."), weight.detach()

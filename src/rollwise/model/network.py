@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rollwise.model.attention import Attend, TreeAttention
+from rollwise.model.attention import Attend
+from rollwise.model.fused import is_fused
 from rollwise.model.loading import Model
 from rollwise.model.packing import Pack
+from rollwise.model.tree_attention import TreeAttention
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Network:
     def __init__(self, model: Model, fast: bool) -> None:
         self.model = model
         self.fast = fast
+        self.fused = fast and is_fused(model)  # its layers are ours too
         self.device: torch.device = model.device
         self.transform = LogitTransform.of(model)
 
@@ -51,15 +54,20 @@ class Network:
         return self.hidden(self.indexes(pack.tokens), self.indexes(pack.positions), attend)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.transform.apply_(self.model.get_output_embeddings()(hidden).float())
+        head = self.model.get_output_embeddings()
+        rows = hidden.to(head.weight.dtype) if isinstance(head, torch.nn.Linear) else hidden
+        return self.transform.apply_(head(rows).float())
 
     def indexes(self, values: object) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
 
     def frozen_copy(self, dtype: torch.dtype) -> "Network":
-        """Only weights are cast: rotary frequencies in bfloat16 would blur the positions."""
+        """Buffers are not cast, as rotary frequencies in bfloat16 would blur the positions. Nor are fused norms."""
         weights = {
-            id(weight): torch.nn.Parameter(weight.detach().to(dtype, copy=True), requires_grad=False)
+            id(weight): torch.nn.Parameter(
+                weight.detach().to(torch.float32 if self.fused and weight.ndim == 1 else dtype, copy=True),
+                requires_grad=False,
+            )
             for weight in self.model.parameters()
         }
         return Network(copy.deepcopy(self.model, weights), self.fast)

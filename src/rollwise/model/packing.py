@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,14 @@ class Pack:
     positions: Indexes
     branches: list[Branch]
     paths: list[Indexes]  # for each sequence as given, where its tokens lie in the pack
+
+    @cached_property
+    def until(self) -> Indexes:
+        """Where each token's subtree ends. Exactly the tokens from it to just before there continue it."""
+        ends = np.empty_like(self.tokens)
+        for branch in self.branches:
+            ends[branch.ancestors] = ends[branch.start : branch.end] = branch.end
+        return ends
 
 
 def shared_length(first: Indexes, second: Indexes) -> int:

@@ -21,7 +21,7 @@ class Policy:
         }
 
     def sampling_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """All that training changes, as a model with no adapter names it. A tied weight comes under both names."""
+        """Every weight, as a model with no adapter names it. A tied weight comes under both names."""
         if self.adapter is not None:
             return merged_weights(self.network.model)
         return ((name, weight.detach()) for name, weight in self.network.model.named_parameters(remove_duplicate=False))

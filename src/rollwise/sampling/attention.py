@@ -1,15 +1,30 @@
 """Attention that fills and reads the cache: prompts in one pool, each episode's own tokens in another."""
 
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from itertools import count
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rollwise.model.attention import TreeAttention, causal_mask, masked_attention
+from rollwise.model.native import attention as native
 from rollwise.model.packing import Ids, Pack
+from rollwise.model.ragged import Ragged
+from rollwise.model.tree_attention import TreeAttention
 from rollwise.sampling.cache import Pool
 from rollwise.sampling.draft import Draft
+
+STEADY_TOKENS = 128
+Span = tuple[Draft, int, int]  # some of an episode's own tokens
+
+
+def _places(pool: Pool, spans: Sequence[tuple[Hashable, int, int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The slot of each token of the spans, and its index there."""
+    slots = np.repeat([pool.slot[owner] for owner, _, _ in spans], [end - start for _, start, end in spans])
+    indexes = np.concatenate([np.arange(start, end) for _, start, end in spans])
+    return torch.from_numpy(slots).to(device), torch.from_numpy(indexes).to(device)
 
 
 class Prefill(TreeAttention):
@@ -18,12 +33,12 @@ class Prefill(TreeAttention):
     def __init__(self, pack: Pack, prompts: list[Ids], pool: Pool, device: torch.device) -> None:
         super().__init__(pack, device)
         self.pool, self.layer = pool, count()
-        places = [
-            (token, pool.slot[prompt], position)
-            for prompt, path in zip(prompts, pack.paths, strict=True)
-            for position, token in enumerate(path.tolist())
-        ]
-        self.tokens, self.slots, self.positions = torch.tensor(places, device=device).unbind(1)
+        slots, positions = _places(pool, [(prompt, 0, len(prompt)) for prompt in prompts], device)
+        self.tokens, self.slots, self.positions = (
+            torch.from_numpy(np.concatenate(pack.paths)).to(device),
+            slots,
+            positions,
+        )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         for stored, new in zip(self.pool.layer(next(self.layer), key, value), (key, value), strict=True):
@@ -31,44 +46,84 @@ class Prefill(TreeAttention):
         return super().__call__(query, key, value, scale, window)
 
 
-class CatchUp:
-    """Reads several tokens of each episode at once: a tool's reply, or what the cache has lost."""
+class Cached:
+    """Reads any number of each episode's tokens, on the C kernel. Elsewhere `CatchUp` and `Decode` do that."""
 
-    def __init__(self, spans: list[tuple[Draft, int, int]], prompts: Pool, own: Pool) -> None:
-        self.spans, self.prompts, self.own, self.layer = spans, prompts, own, count()
+    def __init__(self, spans: list[Span], prompts: Pool, own: Pool) -> None:
+        self.prompts, self.own, self.layer = prompts, own, count()
+        rows = [
+            (own.slot[draft], index, prompts.slot[draft.prompt], len(draft.prompt), len(draft.prompt) + index)
+            for draft, start, end in spans
+            for index in range(start, end)
+        ]
+        assert all(end <= own.length for _, _, end in spans)
+        self.table = torch.tensor(rows).T.contiguous()
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         layer = next(self.layer)
-        stores = list(zip(self.prompts.layers[layer], self.own.layer(layer, key, value), (key, value), strict=True))
-        outputs, offset = [], 0
-        for draft, start, end in self.spans:
-            rows, seen = slice(offset, offset + end - start), []
-            for prompts, own, new in stores:
-                stored = own[self.own.slot[draft]]
-                stored[:, start:end] = new[0, :, rows]
-                prompt = prompts[self.prompts.slot[draft.prompt], :, : len(draft.prompt)]
-                seen.append(torch.cat([prompt, stored[:, :end]], dim=1)[None].to(query.dtype))
-            mask = causal_mask(end - start, len(draft.prompt) + end, window, query.device)
-            outputs.append(masked_attention(query[:, :, rows], seen[0], seen[1], scale, mask))
-            offset = rows.stop
-        return torch.cat(outputs, dim=2)
+        pools = self.prompts.layers[layer], self.own.layer(layer, key, value)
+        return native.cached(query, key, value, scale, window, *pools, self.table)
+
+
+class CatchUp:
+    """Reads several tokens of each episode at once: a tool's reply, or what the cache has lost."""
+
+    def __init__(self, spans: list[Span], prompts: Pool, own: Pool, device: torch.device) -> None:
+        self.prompts, self.own, self.layer = prompts, own, count()
+        self.new = _places(own, spans, device)
+        self.in_prompts = _places(prompts, [(draft.prompt, 0, len(draft.prompt)) for draft, _, _ in spans], device)
+        self.in_own = _places(own, [(draft, 0, end) for draft, _, end in spans], device)
+        lengths = np.array([(len(draft.prompt), end) for draft, _, end in spans])
+        episodes = np.tile(np.arange(len(spans)), 2).repeat(lengths.T.ravel())
+        self.order = torch.from_numpy(episodes.argsort(kind="stable")).to(device)  # each prompt before its own tokens
+        self.ragged = Ragged([end - start for _, start, end in spans], lengths.sum(1).tolist(), device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        layer, seen = next(self.layer), []
+        stores = self.prompts.layers[layer], self.own.layer(layer, key, value)
+        for prompts, own, new in zip(*stores, (key, value), strict=True):
+            own.transpose(1, 2)[self.new] = new[0].transpose(0, 1).to(own.dtype)
+            both = prompts.transpose(1, 2)[self.in_prompts], own.transpose(1, 2)[self.in_own]
+            seen.append(torch.cat(both)[self.order])
+        return self.ragged(query, seen[0], seen[1], scale, window)
+
+
+class Widths(NamedTuple):
+    """With the pools' shapes, these fix the shape of every tensor in a decoding step."""
+
+    rows: int
+    members: int  # the most episodes of one prompt
+    prompt: int
+    own: int
+
+
+def decoding_table(drafts: list[Draft], prompts: Pool, own: Pool, steady: bool) -> tuple[Tensor, Widths]:
+    """All that a step reads of its episodes. `steady` pads it, so that many steps in a row have the same shapes."""
+    members: Counter[int] = Counter()
+    rows = []
+    for draft in drafts:
+        prompt = prompts.slot[draft.prompt]
+        last = len(draft.tokens) - 1
+        rows.append((draft.tokens[last], own.slot[draft], last, prompt, members[prompt], len(draft.prompt)))
+        members[prompt] += 1
+    longest = max(len(draft.prompt) for draft in drafts), max(len(draft.tokens) for draft in drafts)
+    widths = Widths(len(rows), max(members.values()), *longest)
+    if steady:
+        rows += rows[:1] * (own.slots - len(rows))  # a repeated row only writes the same numbers again
+        padded = (length + -length % STEADY_TOKENS for length in longest)
+        widths = Widths(
+            len(rows), 1 << (widths.members - 1).bit_length(), *map(min, padded, (prompts.length, own.length))
+        )
+    return torch.tensor(rows).T.contiguous(), widths
 
 
 class Decode:
-    """Reads the last token of each episode. A prompt's keys are read once for all the episodes that share it."""
+    """Reads each episode's last token, and a prompt's keys once for all that share it, with no word from the host."""
 
-    def __init__(self, drafts: list[Draft], prompts: Pool, own: Pool, device: torch.device) -> None:
+    def __init__(self, table: Tensor, widths: Widths, prompts: Pool, own: Pool) -> None:
         self.prompts, self.own, self.layer = prompts, own, count()
-        members: Counter[int] = Counter()
-        rows = []
-        for draft in drafts:
-            prompt_slot = prompts.slot[draft.prompt]
-            rows.append((own.slot[draft], len(draft.tokens) - 1, prompt_slot, members[prompt_slot], len(draft.prompt)))
-            members[prompt_slot] += 1
-        self.slot, self.last, self.prompt_slot, self.member, self.prompt_length = torch.tensor(rows, device=device).T
-        self.members = max(members.values())
-        self.own_width = max(len(draft.tokens) for draft in drafts)
-        self.prompt_width = max(len(draft.prompt) for draft in drafts)
+        self.tokens, self.slot, self.last, self.prompt_slot, self.member, self.prompt_length = table
+        _, self.members, self.prompt_width, self.own_width = widths
         self.hidden_keys: dict[int | None, Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:

@@ -23,7 +23,7 @@ class Pool:
         self.layers: list[list[Tensor]] = []  # each layer's keys and values: [slots, heads, length, head size]
         self.slot: dict[Hashable, int] = {}
         self.filled: dict[Hashable, int] = {}
-        self.slots = self.length = 0
+        self.slots = self.length = self.rebuilds = 0
 
     def shape_for(self, owners: int, length: int) -> tuple[int, int]:
         """The present shape if it serves, as changing it copies the pool."""
@@ -61,4 +61,4 @@ class Pool:
                 layer[index] = old.new_zeros(slots, old.shape[1], length, old.shape[3])
                 layer[index][: len(kept), :, :used] = old[:, :, :used].index_select(0, kept.to(old.device))
         self.slot = {owner: slot for slot, owner in enumerate(self.slot)}
-        self.slots, self.length = slots, length
+        self.slots, self.length, self.rebuilds = slots, length, self.rebuilds + 1

@@ -31,8 +31,9 @@ class Runner(Protocol):
 
 
 class NativeSampler:
-    def __init__(self, replica: Replica, chat: Chat, cache_tokens: int) -> None:
+    def __init__(self, replica: Replica, chat: Chat, cache_tokens: int, frugal: bool = False) -> None:
         self.replica = replica
+        self.frugal = frugal  # it gives up its weights while it rests, at the cost of allocating them again
         self.chat = chat
         self.version = 0
         network = replica.network
@@ -76,6 +77,8 @@ class NativeSampler:
 
     def rest(self) -> None:
         self.runner.clear()
+        if self.frugal:
+            self.replica.release()
 
     def update(self, weights: Weights | None, version: int) -> None:
         # Unfinished episodes are read again by the new weights, so each token's log-prob is exactly its version's.

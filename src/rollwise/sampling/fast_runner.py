@@ -6,12 +6,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from rollwise.model.attention import Attend
 from rollwise.model.memory import SAMPLED_LOGITS
+from rollwise.model.native.calls import serves
 from rollwise.model.network import Network
 from rollwise.model.packing import Ids, pack
-from rollwise.sampling.attention import CatchUp, Decode, Prefill
+from rollwise.sampling.attention import Cached, CatchUp, Decode, Prefill, Span, decoding_table
 from rollwise.sampling.cache import Pool, rounded
 from rollwise.sampling.draft import Draft
+from rollwise.sampling.graphs import Replayer
 
 MOST_EPISODES = {"cpu": 256, "cuda": 1024}  # a wider batch is no quicker per token
 PASS_TOKENS = {"cpu": 4096, "cuda": 16384}  # bounds the activations of reading prompts
@@ -25,9 +28,13 @@ class FastRunner:
         self.cache_tokens = cache_tokens
         vocabulary = len(network.model.get_input_embeddings().weight)
         self.most_episodes = min(MOST_EPISODES[network.device.type], SAMPLED_LOGITS // vocabulary)
+        # Other architectures may wait on the host, which a graph cannot hold.
+        self.graphs = Replayer(network.device) if network.device.type == "cuda" and network.fused else None
         self.clear()
 
     def clear(self) -> None:
+        if self.graphs:
+            self.graphs.clear()
         self.prompts, self.own = Pool(), Pool()
         self.prompt_states: dict[Ids, Tensor] = {}  # the last hidden state, which gives the first token
 
@@ -58,7 +65,8 @@ class FastRunner:
         ):
             self._prefill(prompts)
         behind = [draft for draft in drafts if self.own.filled[draft] < len(draft.tokens) - 1]
-        for some in self._passes(behind, lambda draft: len(draft.tokens)):
+        # A prompt is not read again, but its keys may be copied for each of its episodes.
+        for some in self._passes(behind, lambda draft: len(draft.tokens) + len(draft.prompt) // 8):
             self._catch_up(some)
 
         begun = [draft for draft in drafts if draft.tokens]
@@ -81,13 +89,30 @@ class FastRunner:
 
     def _catch_up(self, drafts: list[Draft]) -> None:
         spans = [(draft, self.own.filled[draft], len(draft.tokens) - 1) for draft in drafts]
-        self._read(spans, CatchUp(spans, self.prompts, self.own))
+        if self._is_native():
+            self._read(spans, Cached(spans, self.prompts, self.own))
+        else:
+            self._read(spans, CatchUp(spans, self.prompts, self.own, self.network.device))
 
     def _decode(self, drafts: list[Draft]) -> Tensor:
         spans = [(draft, len(draft.tokens) - 1, len(draft.tokens)) for draft in drafts]
-        return self._read(spans, Decode(drafts, self.prompts, self.own, self.network.device))
+        if self._is_native():
+            return self._read(spans, Cached(spans, self.prompts, self.own))
+        self.own.filled.update((draft, end) for draft, _, end in spans)
+        table, widths = decoding_table(drafts, self.prompts, self.own, steady=self.graphs is not None)
 
-    def _read(self, spans: list[tuple[Draft, int, int]], attend: CatchUp | Decode) -> Tensor:
+        def step(table: Tensor) -> Tensor:
+            attend = Decode(table, widths, self.prompts, self.own)
+            return self.network.hidden(attend.tokens, attend.prompt_length + attend.last, attend)
+
+        if self.graphs is None:
+            return step(table.to(self.network.device))
+        return self.graphs.run((widths, self.prompts.rebuilds, self.own.rebuilds), step, table)[: len(drafts)]
+
+    def _is_native(self) -> bool:
+        return all(serves(keys) and keys.shape == values.shape for keys, values in self.prompts.layers)
+
+    def _read(self, spans: list[Span], attend: Attend) -> Tensor:
         tokens = [token for draft, start, end in spans for token in draft.tokens[start:end]]
         positions = [len(draft.prompt) + index for draft, start, end in spans for index in range(start, end)]
         self.own.filled.update((draft, end) for draft, _, end in spans)

@@ -1,32 +1,90 @@
 """The sampler's own frozen copy of the model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from rollwise.model.kernels import DTYPES, Kernels, PrepackedLinear
+from rollwise.model.fused import JOINED, Projections
+from rollwise.model.kernels import DTYPES, Kernels, Multiply, plain_linear, prepacked_linear
 from rollwise.model.network import Network
+from rollwise.model.projections import Prepare
+
+
+class FrozenLinear(torch.nn.Module):
+    """Linear layers that read the same rows, as one matmul in the layout that suits the machine."""
+
+    def __init__(self, parts: Sequence[torch.nn.Linear], kernels: Kernels) -> None:
+        super().__init__()
+        self.dtype, self.device = DTYPES[kernels.dtype], parts[0].weight.device
+        self.lay_out = prepacked_linear if kernels.prepacked else plain_linear
+        self.sizes, self.inputs = [part.out_features for part in parts], parts[0].in_features
+        self.bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts]).to(self.dtype)
+        self.release()
+        for index, part in enumerate(parts):
+            self.load(index, part.weight)
+
+    def release(self) -> None:
+        self.multiply: Multiply | None = None
+        self.joined: Tensor | None = None
+        self.missing = set(range(len(self.sizes)))
+
+    def load(self, index: int, weight: Tensor) -> None:
+        """It works again once every part has come."""
+        if self.joined is None:
+            self.release()
+            self.joined = torch.empty(sum(self.sizes), self.inputs, dtype=self.dtype, device=self.device)
+        self.joined.split(self.sizes)[index].copy_(weight)
+        self.missing.discard(index)
+        if not self.missing:
+            self.multiply, self.joined = self.lay_out(self.joined, self.bias), None
+
+    def forward(self, rows: Tensor) -> Tensor:
+        assert self.multiply is not None, "the sampler is waiting for new weights"
+        return self.multiply(rows.to(self.dtype))
+
+    def project(self, prepare: Prepare, *inputs: Tensor) -> Sequence[Tensor]:
+        out = self.forward(prepare(*inputs, self.dtype))
+        return (out,) if len(self.sizes) == 1 else out.split_with_sizes(self.sizes, 1)
 
 
 class Replica:
     """Made before any adapter is added, so that LoRA samples at the speed of merged weights."""
 
     def __init__(self, source: Network, kernels: Kernels) -> None:
-        self.network = source.frozen_copy(DTYPES[kernels.dtype])
+        self.network, self.kernels = source.frozen_copy(DTYPES[kernels.dtype]), kernels
         model = self.network.model
-        self.prepacked: dict[str, PrepackedLinear] = {}
-        if kernels.prepacked and source.fast:
+        self.linears: list[FrozenLinear] = []
+        self.loaders: dict[str, Callable[[Tensor], object]] = {}
+        if source.fused:
+            names = {module: name for name, module in model.named_modules()}
+            for layer in model.get_decoder().layers:
+                joined = [[f"{names[layer]}.{part}.{name}" for name in members] for part, members in JOINED]
+                layer.projections = Projections(*(self._freeze(each).project for each in joined))
+        if source.fast and kernels.prepacked:
             for name in [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear]:
-                layer = model.get_submodule(name)
-                self.prepacked[f"{name}.weight"] = PrepackedLinear(layer.weight, layer.bias)
-                model.set_submodule(name, self.prepacked[f"{name}.weight"])
-        self.weights = dict(model.named_parameters(remove_duplicate=False))
+                self._freeze([name])
+        self.loaders |= {name: weight.copy_ for name, weight in model.named_parameters(remove_duplicate=False)}
+
+    def _freeze(self, names: list[str]) -> FrozenLinear:
+        model = self.network.model
+        parts = [model.get_submodule(name) for name in names]
+        self.linears.append(linear := FrozenLinear(parts, self.kernels))
+        for index, (name, part) in enumerate(zip(names, parts, strict=True)):
+            self.loaders[f"{name}.weight"] = partial(linear.load, index)
+            if linear.bias is not None:
+                self.loaders[f"{name}.bias"] = linear.bias.split(linear.sizes)[index].copy_
+            model.set_submodule(name, linear)
+            del part.weight  # now, and not when the last reference to the module goes
+        return linear
+
+    def release(self) -> None:
+        """Gives up the matrices, until `load` brings them all again."""
+        for linear in self.linears:
+            linear.release()
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
-            if name in self.prepacked:
-                self.prepacked[name].load(weight)
-            else:
-                self.weights[name].copy_(weight)
+            self.loaders[name](weight)

@@ -1,0 +1,24 @@
+"""A frozen float32 linear layer on the kernel of matmul.c."""
+
+import torch
+from torch import Tensor
+
+from rollwise.model.native.calls import call
+
+
+class PanelLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.bias = bias
+        self.outputs, self.inputs = weight.shape
+        self.padded = self.outputs + -self.outputs % call("panel_width")
+        self.panels = torch.empty(self.padded * self.inputs)
+        call("pack_weight", weight.float().contiguous(), self.panels, self.outputs, self.inputs)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        assert rows.shape[-1] == self.inputs
+        out = torch.empty(*rows.shape[:-1], self.padded)
+        count = rows.numel() // self.inputs
+        call("packed_linear", rows.float().contiguous(), self.panels, out, count, self.padded, self.inputs)
+        if self.padded != self.outputs:
+            out = out[..., : self.outputs].contiguous()
+        return out if self.bias is None else out.add_(self.bias)
