@@ -8,7 +8,7 @@ from rollwise.model import kernels
 from rollwise.model.kernels import Kernels
 from rollwise.model.loading import load_skeleton
 from rollwise.model.lora import add_adapter
-from rollwise.model.memory import GIB, Shape, plan_sizes, resident_bytes
+from rollwise.model.memory import GIB, Device, Shape, plan_sizes, resident_bytes
 
 H100, H100_BYTES = Kernels("cuda", "bfloat16", False), int(0.9 * 79 * GIB)
 LLAMA_8B = LlamaConfig(
@@ -36,7 +36,7 @@ def test_full_training_of_8b_is_refused_on_80_gb_with_the_estimate_and_remedies(
 @pytest.mark.parametrize("longest", [2048, 22528])
 def test_lora_on_8b_is_planned_within_80_gb(longest, staleness):
     shape, config = eight_billion({"model.lora": True, "algorithm.kl_coef": 0.04, "run.max_staleness": staleness})
-    resident = resident_bytes(shape, config, H100, learns=True)
+    resident = resident_bytes(shape, config, H100, Device(H100_BYTES, 1, 1), learns=True)
     assert "the reference" not in resident and sum(resident.values()) < 32 * GIB
     sizes = plan_sizes(shape, config, H100, longest, H100_BYTES, learns=True)
     assert sizes.cache_tokens >= 2 * longest
@@ -44,10 +44,10 @@ def test_lora_on_8b_is_planned_within_80_gb(longest, staleness):
 
 
 def test_without_the_private_operators_the_sampler_keeps_plain_weights(monkeypatch):
-    def missing(self, weight):
+    def missing(weight, bias):
         raise AttributeError
 
-    monkeypatch.setattr(kernels.PrepackedLinear, "load", missing)
+    monkeypatch.setattr(kernels, "prepacked_linear", missing)
     monkeypatch.setattr(kernels, "can_prepack", kernels.can_prepack.__wrapped__)
     chosen = kernels.choose_kernels(load({"model": {"device": "cpu", "dtype": "float32"}}).config.model)
     assert chosen == Kernels("cpu", "float32", prepacked=False)

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from rollwise.api.inputs import Job
-from rollwise.api.parts import load_parts, memory_errors, open_task
-from rollwise.api.resuming import date_of, kernels_for
+from rollwise.api.parts import load_parts, memory_errors
+from rollwise.api.resuming import date_of
+from rollwise.api.task import open_task
 from rollwise.config.changes import changed
 from rollwise.config.checks import require_model_and_data
 from rollwise.errors import InputError
-from rollwise.learning import checkpoints
 from rollwise.loop.evaluation import evaluate
 from rollwise.loop.listener import Listener
 from rollwise.records.format import Row
@@ -35,10 +35,10 @@ def run_evaluation(job: Job, saved: tuple[Run, Path] | None, listener: Listener)
             listener.notice("This run held nothing out, so it may have trained on these prompts. Give data.eval.")
 
     with open_task(replace(job, config=config), listener, hold_out=True, today=date_of(run)) as task, memory_errors():
-        parts = load_parts(config, task, kernels_for(run, config), listener, learns=False)
+        parts = load_parts(config, task, run, listener, learns=False, folder=checkpoint)
         if checkpoint is not None:
             listener.notice(f"Evaluating {checkpoint}.")
-            checkpoints.load_into(parts.policy.trained, checkpoint / checkpoints.WEIGHTS)
-            parts.rollouts.sampler.update(parts.weights, version=0)
+            parts.learner.load_weights(checkpoint)
+            parts.rollouts.sampler.update(parts.learner.weights, version=0)
         assert task.held_out is not None
         return evaluate(parts.rollouts, task.held_out, config, check=lambda: None)

@@ -1,138 +1,97 @@
-"""Builds what training, evaluation and probing share. All that can be refused is, before any weights are loaded."""
+"""Builds the learner and the sampler, in this process or on a cluster."""
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import date
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 
 import torch
-from transformers import PreTrainedConfig
 
-from rollwise.api.inputs import Job
-from rollwise.api.prompt_lengths import context_of, fit_prompts
+from rollwise.api.resuming import kernels_for
+from rollwise.api.task import Task
+from rollwise.cluster.engines import Engines
 from rollwise.config.schema import Config
 from rollwise.errors import InputError, RunError
-from rollwise.learning.weights import PolicyWeights
-from rollwise.loop.conversations import World
+from rollwise.extras import install_advice
+from rollwise.learning.learner import Learner
+from rollwise.learning.protocol import Learns
 from rollwise.loop.listener import Listener
 from rollwise.loop.rollouts import Rollouts
 from rollwise.model import loading
-from rollwise.model.chat import Chat
-from rollwise.model.dialogue import Dialogue
 from rollwise.model.fast_path import choose_path
 from rollwise.model.kernels import DTYPES, Kernels
-from rollwise.model.lora import add_adapter
-from rollwise.model.memory import Shape, Sizes, plan_sizes, usable_memory
+from rollwise.model.lora import add_adapter, narrow_frozen
+from rollwise.model.memory import Shape, plan_sizes, usable_memory
+from rollwise.model.native import library
 from rollwise.model.policy import Policy
+from rollwise.records.reading import Run
 from rollwise.sampling.engine import NativeSampler
-from rollwise.sampling.protocol import Sampler
 from rollwise.sampling.replica import Replica
 from rollwise.sampling.vllm.sampler import open_vllm
-from rollwise.tasks.data.loading import load_data
-from rollwise.tasks.data.prompts import PromptSet
-from rollwise.tasks.environments.loading import load_environment, with_environment_reward
-from rollwise.tasks.rewards.scorer import Scorer
-
-
-@dataclass(frozen=True)
-class Task:
-    train: PromptSet
-    held_out: PromptSet | None
-    scorer: Scorer
-    chat: Chat
-    world: World | None
-    model_config: PreTrainedConfig
-    longest: int  # tokens in a prompt and its answer
-    closers: ExitStack  # for what must end with the task
 
 
 @dataclass(frozen=True)
 class Parts:
-    policy: Policy
-    weights: PolicyWeights
+    learner: Learns
     rollouts: Rollouts
-    sizes: Sizes
+    kernels: Kernels
+    shape: Shape
+    plan: dict[str, object]  # for the run's header
 
 
-@contextmanager
-def open_task(job: Job, listener: Listener, hold_out: bool, today: date | None = None) -> Iterator[Task]:
-    config = job.config
-    data = load_data(config.data, hold_out=hold_out, given=job.data)
-    for notice in data.notices:
-        listener.notice(notice)
-    has_answers = data.train.has_answers and (data.eval is None or data.eval.has_answers)
-    modules: dict[Path, ModuleType] = {}  # a file that holds both an environment and a reward is run once
-    environment = load_environment(config.environment, job.functions, modules)
-    with Scorer(
-        with_environment_reward(config.reward, environment),
-        given=job.functions,
-        modules=modules,
-        filter=config.batch.filter,
-        columns=data.train.columns | (data.eval.columns if data.eval else set()),
-        has_answers=has_answers,
-        has_environments=config.environment.factory is not None,
-        max_steps=config.run.steps,
-    ) as scorer:
-        for prompts in (data.train, data.eval):
-            if prompts and scorer.needs_answers and len(unanswered := prompts.unanswered()):
-                raise InputError(
-                    f"{prompts.where(unanswered[0])} has no answer to score against ({len(unanswered)} in all). "
-                    "Fill it in, remove the row, or add a reward function that needs no answer."
-                )
-        model_config, tokenizer = loading.load_config(config.model), loading.load_tokenizer(config.model)
-        chat = Chat(tokenizer, config.data, loading.end_tokens(config.model, model_config, tokenizer), today)
-        world = None
-        if environment is not None:
-            dialogue = Dialogue(chat, environment.tools)
-            if dialogue.schemas and not dialogue.knows_tools:
-                listener.notice(
-                    "The chat template has no tool calls that rollwise can read, so the prompt asks for its own form."
-                )
-            world = World(environment, dialogue, context_of(model_config), config.data.max_prompt_tokens)
-
-        def fit(prompts: PromptSet, new_tokens: int) -> tuple[PromptSet, int]:
-            fitting, longest = fit_prompts(
-                prompts, chat, config.data, context_of(model_config), new_tokens, listener.notice
-            )
-            return fitting, longest + new_tokens
-
-        train, longest = fit(data.train, config.sampling.max_new_tokens)
-        held_out = None
-        if data.eval is not None:
-            held_out, longest_held_out = fit(data.eval, config.eval.max_new_tokens or config.sampling.max_new_tokens)
-            longest = max(longest, longest_held_out)
-        with ExitStack() as closers:
-            yield Task(train, held_out, scorer, chat, world, model_config, longest, closers)
-
-
-def load_parts(config: Config, task: Task, kernels: Kernels, listener: Listener, learns: bool) -> Parts:
-    lora, seed = config.model.lora, config.run.seed
+def load_parts(
+    config: Config, task: Task, earlier: Run | None, listener: Listener, learns: bool, folder: Path | None = None
+) -> Parts:
+    """`folder` is where the learner will read or write checkpoints."""
+    if not learns:  # so that no reference is loaded
+        config = config.model_copy(update={"algorithm": config.algorithm.model_copy(update={"kl_coef": 0.0})})
     skeleton = loading.load_skeleton(config.model, loading.load_config(config.model))
-    if lora:
+    if config.model.lora:
         with torch.device("meta"):
-            add_adapter(skeleton, lora, seed)
-    sizes = plan_sizes(Shape.of(skeleton), config, kernels, task.longest, usable_memory(kernels.device), learns)
+            add_adapter(skeleton, config.model.lora, config.run.seed)
+    shape, choose = Shape.of(skeleton), partial(kernels_for, earlier, config)
 
+    if config.cluster.engine == "local":
+        engines = _load_here(config, task, shape, choose(), listener, learns)
+    elif find_spec("ray") is None:
+        raise InputError(f"cluster.engine=ray needs Ray. {install_advice('ray')}")
+    else:
+        from rollwise.cluster.starting import start_cluster
+
+        engines = start_cluster(config, shape, task.longest, choose, learns, folder, listener.notice, task.closers)
+
+    kernels, obstacle = engines.kernels, engines.obstacle
+    path = f"the slower plain path, because {obstacle}" if obstacle else "the fast path"
+    listener.notice(f"{config.model.name} runs on {kernels.device} in {kernels.dtype}, on {path}.")
+    native = kernels.device == "cpu" and library.load() is not None
+    if kernels.device == "cpu" and not native and os.environ.get("ROLLWISE_NATIVE") != "0":
+        listener.notice("No C compiler with OpenMP was found, so the slower torch kernels are used.")
+    sampler = engines.sampler or task.closers.enter_context(
+        open_vllm(config, task.chat, engines.learner.weights, kernels.dtype, task.longest, listener.notice)
+    )
+    rollouts = Rollouts(sampler, task.chat, task.world, task.scorer, listener.notice)
+    plan = vars(kernels) | vars(engines.sizes) | {"fast_path": obstacle is None, "native": native}
+    return Parts(engines.learner, rollouts, kernels, shape, plan)
+
+
+def _load_here(config: Config, task: Task, shape: Shape, kernels: Kernels, listener: Listener, learns: bool) -> Engines:
+    sizes = plan_sizes(shape, config, kernels, task.longest, usable_memory(kernels.device), learns)
     # Weights that are trained stay in float32, whatever they are computed in.
-    dtype = DTYPES[kernels.dtype] if lora else torch.float32
+    dtype = DTYPES[kernels.dtype] if config.model.lora else torch.float32
     network, obstacle = choose_path(
         loading.load_weights(config.model, task.model_config, dtype, torch.device(kernels.device))
     )
-    path = f"the slower plain path, because {obstacle}" if obstacle else "the fast path"
-    listener.notice(f"{config.model.name} runs on {kernels.device} in {kernels.dtype}, on {path}.")
-    replica = Replica(network, kernels) if config.sampling.engine == "native" else None
-    policy = Policy(network, lora, seed)
-    weights = PolicyWeights(policy, DTYPES[kernels.dtype])
-    sampler: Sampler
-    if replica is None:
-        sampler = task.closers.enter_context(
-            open_vllm(config, task.chat, weights, kernels.dtype, task.longest, listener.notice)
-        )
-    else:
-        sampler = NativeSampler(replica, task.chat, sizes.cache_tokens)
-    return Parts(policy, weights, Rollouts(sampler, task.chat, task.world, task.scorer, listener.notice), sizes)
+    if config.model.lora and kernels.dtype == "float32":
+        narrow_frozen(network)
+    sampler = None
+    if config.sampling.engine == "native":
+        sampler = NativeSampler(Replica(network, kernels), task.chat, sizes.cache_tokens, sizes.frugal)
+    policy = Policy(network, config.model.lora, config.run.seed)
+    learner = Learner(policy, config, DTYPES[kernels.dtype], sizes, listener.notice)
+    return Engines(learner, sampler, kernels, sizes, obstacle)
 
 
 @contextmanager

@@ -7,20 +7,19 @@ from statistics import fmean
 from rollwise.algorithm.lessons import make_lessons
 from rollwise.algorithm.selection import Selection, select
 from rollwise.api.inputs import Job
-from rollwise.api.parts import Parts, Task, load_parts, memory_errors, open_task
+from rollwise.api.parts import Parts, load_parts, memory_errors
 from rollwise.api.prompt_lengths import context_of
+from rollwise.api.task import Task, open_task
 from rollwise.config.checks import require_trainable
 from rollwise.config.schema import Config
 from rollwise.diagnosis.probe import Probe, assess, longer_limit
 from rollwise.episodes import Episode, Fate, Grade, Group, Stop
 from rollwise.errors import InputError
-from rollwise.learning.learner import Learner
 from rollwise.loop.collector import Batch
 from rollwise.loop.interrupt import Interrupt
 from rollwise.loop.listener import Listener
 from rollwise.loop.rollouts import seed_of, training_options
 from rollwise.loop.summaries import group_records
-from rollwise.model.kernels import DTYPES, choose_kernels
 
 TOLERABLE_CUT_OFF = 0.05
 LONGER_EPISODES = 32  # sampled again with a longer limit, to measure the limit to advise
@@ -32,8 +31,7 @@ def run_probe(job: Job, count: int, listener: Listener) -> Probe:
     if count < 2:
         raise InputError(f"A probe needs at least 2 groups, not {count}.")
     with open_task(job, listener, hold_out=False) as task, memory_errors():
-        kernels = choose_kernels(config.model)
-        parts = load_parts(config, task, kernels, listener, learns=True)
+        parts = load_parts(config, task, None, listener, learns=True)
         listener.notice(f"Sampling {count} groups of {config.sampling.group_size}.")
         began = time.perf_counter()
         groups = _sample(config, task, parts, count, config.sampling.group_size, config.sampling.max_new_tokens)
@@ -44,15 +42,15 @@ def run_probe(job: Job, count: int, listener: Listener) -> Probe:
         # Last, as it changes the weights. Every scored episode is used, so that even flat groups give the figures.
         timed = [Selection(group, Fate.TRAINED, (Fate.TRAINED,) * len(group.episodes)) for group in groups]
         timed = timed[: config.batch.groups]
-        learner = Learner(parts.policy, config, DTYPES[kernels.dtype], parts.sizes, listener.notice)
+        parts.rollouts.sampler.rest()
         began = time.perf_counter()
-        learned = learner.learn(make_lessons(timed, config), 1, Interrupt()).metrics
+        learned = parts.learner.learn(make_lessons(timed, config), 1, Interrupt()).metrics
         learn_seconds = time.perf_counter() - began
 
     return assess(
         config,
         group_records(Batch(0, [select(group, config) for group in groups]), []),
-        dtype=kernels.dtype,
+        dtype=parts.kernels.dtype,
         mismatch_kl=learned.get("mismatch/kl"),
         prob_gap=learned.get("mismatch/prob_gap"),
         empty_score=empty_score,

@@ -63,7 +63,10 @@ def header_for(earlier: Run | None, job: Job, fingerprint: str, step: int, liste
                     "Choose another run.dir to train with this code, or raise run.steps to go on with it."
                 )
             listener.notice("Changed: the code of the rewards, the tools or the environment.")
-        rescored = edited or any(change.key.startswith(_SHAPE_EVALUATION) for change in changed(earlier.config, config))
+        rescored = edited or any(
+            change.key.startswith(_SHAPE_EVALUATION) and not change.is_placement
+            for change in changed(earlier.config, config)
+        )
         compared_from = step + 1 if rescored else min(earlier.header["compared_from"], step + 1)
     return Header(
         format=FORMAT,

@@ -48,7 +48,7 @@ def export_checkpoint(folder: Path, out: Path, step: int | str | None) -> Path:
     chat = Chat(loading.load_tokenizer(settings), run.config.data, frozenset(), date_of(run))
     model = loading.load_weights(settings, loading.load_config(settings), torch.float32, torch.device("cpu"))
     policy = Policy(Network(model, fast=False), settings.lora, run.config.run.seed)
-    checkpoints.load_into(policy.trained, checkpoint / checkpoints.WEIGHTS)
+    checkpoints.load_into(policy.trained, checkpoint, checkpoints.WEIGHTS)
     with replacing(out) as partial:
         policy.save_model(partial, chat.tokenizer)
     return checkpoint

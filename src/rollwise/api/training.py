@@ -2,20 +2,20 @@
 
 import shutil
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from rollwise.api.inputs import Job
-from rollwise.api.parts import Task, load_parts, memory_errors, open_task
-from rollwise.api.resuming import date_of, header_for, kernels_for, resume_position
+from rollwise.api.parts import Parts, load_parts, memory_errors
+from rollwise.api.resuming import date_of, header_for, resume_position
+from rollwise.api.task import Task, open_task
 from rollwise.config.changes import default_run_dir
 from rollwise.config.checks import require_trainable
 from rollwise.config.schema import Config
 from rollwise.diagnosis.live import Watch
 from rollwise.diagnosis.report import write_report
 from rollwise.errors import InputError
-from rollwise.learning import checkpoints
-from rollwise.learning.learner import Learner
+from rollwise.learning.checkpoints import Position
 from rollwise.loop.collector import Collector
 from rollwise.loop.driver import Driver
 from rollwise.loop.endings import Ending
@@ -23,12 +23,9 @@ from rollwise.loop.interrupt import Interrupt, InterruptedRunError
 from rollwise.loop.keeper import Keeper
 from rollwise.loop.listener import Listener
 from rollwise.loop.training import Loop
-from rollwise.model.kernels import DTYPES
 from rollwise.model.memory import GIB
-from rollwise.model.policy import Policy
 from rollwise.records.files import replacing, writing
 from rollwise.records.format import Header, RunPaths
-from rollwise.records.reading import Run
 from rollwise.records.trackers import Trackers, require_trackers
 from rollwise.records.writing import Recorder, claim
 
@@ -55,20 +52,21 @@ def run_training(job: Job, listener: Listener) -> Result:
         position = resume_position(earlier, config, listener)
         with open_task(job, listener, hold_out=config.run.eval_every is not None, today=date_of(earlier)) as task:
             header = header_for(earlier, job, task.train.fingerprint, position.step, listener)
+            parts = load_parts(config, task, earlier, listener, learns=True, folder=root)
             try:
-                ending, policy = _run_loop(config, task, earlier, header, position, recorder, listener, interrupt)
+                ending = _run_loop(config, task, parts, header, position, recorder, listener, interrupt)
             except InterruptedRunError:
                 listener.notice(f"Interrupted. {root} is saved, and the same command resumes it.")
                 interrupt.pass_on()
                 raise
-        with interrupt.listening():
-            if policy.adapter is not None:
-                with replacing(recorder.paths.adapter) as folder:
-                    policy.save_adapter(folder)
-            with replacing(recorder.paths.model) as folder:
-                policy.save_model(folder, task.chat.tokenizer)
-            with writing(recorder.paths.report):
-                write_report([root])
+            with interrupt.listening():
+                if config.model.lora:
+                    with replacing(recorder.paths.adapter) as folder:
+                        parts.learner.save_adapter(folder)
+                with replacing(recorder.paths.model) as folder:
+                    parts.learner.save_model(folder, task.chat.tokenizer)
+                with writing(recorder.paths.report):
+                    write_report([root])
     interrupt.pass_on()  # a signal that came during the last save
     return Result(root, recorder.paths.model, recorder.rows, ending.ok, ending.message)
 
@@ -76,23 +74,21 @@ def run_training(job: Job, listener: Listener) -> Result:
 def _run_loop(
     config: Config,
     task: Task,
-    earlier: Run | None,
+    parts: Parts,
     header: Header,
-    position: checkpoints.Position,
+    position: Position,
     recorder: Recorder,
     listener: Listener,
     interrupt: Interrupt,
-) -> tuple[Ending, Policy]:
-    kernels, step = kernels_for(earlier, config), position.step
-    parts = load_parts(config, task, kernels, listener, learns=True)
-    learner = Learner(parts.policy, config, DTYPES[kernels.dtype], parts.sizes, listener.notice)
+) -> Ending:
+    learner, step = parts.learner, position.step
     if step:
-        checkpoints.load_into(parts.policy.trained, recorder.paths.checkpoint(step) / checkpoints.WEIGHTS)
-        checkpoints.load_into(learner.optimizer.state, recorder.paths.checkpoint(step) / checkpoints.OPTIMIZER)
+        learner.load_weights(recorder.paths.checkpoint(step))
+        learner.load_optimizer(recorder.paths.checkpoint(step))
         parts.rollouts.sampler.update(learner.weights, step)
 
-    _require_room(recorder.paths, parts.policy)
-    header["plan"] = asdict(kernels) | asdict(parts.sizes) | {"fast_path": parts.policy.network.fast}
+    _require_room(recorder.paths, parts.shape.trained)
+    header["plan"] = parts.plan
     for name in recorder.begin(config, header, step):
         listener.notice(f"The checkpoint {name} was left half written, and is discarded.")
     listener.begin(recorder.rows, config.run.steps)
@@ -104,19 +100,19 @@ def _run_loop(
             held_out=task.held_out,
             recorder=recorder,
             keeper=Keeper(recorder, learner, config.run),
-            watch=Watch(config, kernels.dtype, list(recorder.rows)),
+            watch=Watch(config, parts.kernels.dtype, list(recorder.rows)),
             trackers=trackers,
             listener=listener,
             interrupt=interrupt,
             step=step,
             empty_steps=position.empty_steps,
         )
-        return loop.run(), parts.policy
+        return loop.run()
 
 
-def _require_room(paths: RunPaths, policy: Policy) -> None:
+def _require_room(paths: RunPaths, trained: int) -> None:
     """Found out now, and not at the first save."""
-    needed = 12 * sum(weight.numel() for weight in policy.trained.values())  # a weight and its two moments
+    needed = 12 * trained  # a weight and its two moments
     if (free := shutil.disk_usage(paths.root).free) < needed:
         raise InputError(
             f"A checkpoint takes {needed / GIB:.1f} GiB, and the disk of {paths.root} has {free / GIB:.1f} GiB free. "

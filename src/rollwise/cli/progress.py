@@ -14,6 +14,7 @@ from rich.text import Text
 
 from rollwise.loop.listener import Listener, describe_step
 from rollwise.records.format import Row
+from rollwise.records.progress import progress_curve
 from rollwise.text import plain
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -58,7 +59,7 @@ class TerminalListener(Listener):
             left = f"{timedelta(seconds=round(seconds))} left"
         bar = Table.grid(padding=(0, 2))
         bar.add_row(f"step {step}/{self.steps}", ProgressBar(self.steps, step, width=TREND_WIDTH), left)
-        if scores := [row["score/generated"] for row in self.rows if "score/generated" in row]:
+        if scores := progress_curve(self.rows):
             ends = max(1, min(RECENT_STEPS, len(scores) // 4))
             bar.add_row("score", sparkline(scores), f"{fmean(scores[:ends]):.2f} to {fmean(scores[-ends:]):.2f}")
         return Group(bar, Text(describe_step(recent[-1]) if recent else "", style="dim"))

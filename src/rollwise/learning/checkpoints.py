@@ -1,18 +1,25 @@
-"""Checkpoints: tensors in safetensors and the rest in JSON, so that loading one never runs code."""
+"""Checkpoints: tensors in safetensors and the rest in JSON, so that loading one never runs code.
 
-from collections.abc import Mapping
+Several ranks each write their rows of every tensor to a file of their own. Any number of ranks can read those.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-import torch
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
+from rollwise.algorithm.revisiting import Streak
 from rollwise.errors import InputError
-from rollwise.records.files import replacing
+from rollwise.learning.team import Team, own_part
+from rollwise.records.files import replacing, sync
 
-WEIGHTS, OPTIMIZER, POSITION = "weights.safetensors", "optimizer.safetensors", "position.json"
+WEIGHTS, OPTIMIZER, POSITION = "weights", "optimizer", "position.json"
 
 
 class Position(BaseModel):
@@ -24,38 +31,82 @@ class Position(BaseModel):
     recent_kept: float = 0.0  # groups that passed the filter lately, and all that were tried
     recent_tried: float = 0.0
     empty_steps: int = 0  # in a row
-    flat_streaks: dict[str, int] = {}  # by source and row: how many of a prompt's groups in a row were flat
+    first_unmeasured: int = 0  # a prompt with an earlier serial has been in a step's metrics, and is only queued again
+    flat_streaks: dict[int, Streak] = {}  # by the prompt's index, with batch.revisit_flat
 
 
-def save(folder: Path, weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor], position: Position) -> None:
+def save(folder: Path, write_tensors: Callable[[Path], None], position: Position) -> None:
     with replacing(folder) as partial:
         partial.mkdir()
-        for name, tensors in ((WEIGHTS, weights), (OPTIMIZER, optimizer)):
-            save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, partial / name)
+        write_tensors(partial)
         (partial / POSITION).write_text(position.model_dump_json())
 
 
+def write(tensors: Mapping[str, Tensor], folder: Path, kind: str, team: Team) -> None:
+    file = _file(folder, kind, team.rank, team.size)
+    save_file({name: own_part(tensor).contiguous() for name, tensor in tensors.items()}, file)
+    sync(file)  # only this machine can flush what it wrote to a shared disk
+
+
 def read_position(folder: Path) -> Position:
-    for name in (WEIGHTS, OPTIMIZER, POSITION):
-        if not (folder / name).is_file():
-            raise _damaged(folder / name, "is missing")
+    for file in (*_files(folder, WEIGHTS), *_files(folder, OPTIMIZER), folder / POSITION):
+        if not file.is_file():
+            raise _damaged(file, "is missing")
     try:
         return Position.model_validate_json((folder / POSITION).read_bytes())
     except (OSError, ValidationError) as error:
         raise _damaged(folder / POSITION, "cannot be read") from error
 
 
-@torch.no_grad()
-def load_into(tensors: Mapping[str, Tensor], file: Path) -> None:
-    try:
-        with safe_open(file, "pt") as stored:
-            shapes = {name: tuple(stored.get_slice(name).get_shape()) for name in stored.keys()}  # noqa: SIM118
-            if shapes != {name: tuple(tensor.shape) for name, tensor in tensors.items()}:
+def load_into(tensors: Mapping[str, Tensor], folder: Path, kind: str) -> None:
+    with ExitStack() as stack:
+        parts = []
+        for file in _files(folder, kind):
+            try:
+                parts.append(stack.enter_context(safe_open(file, "pt")))
+            except (OSError, SafetensorError) as error:
+                raise _damaged(file, f"cannot be read ({error})") from error
+            if set(parts[-1].keys()) != tensors.keys():
                 raise _damaged(file, "holds other tensors than this model has")
-            for name, tensor in tensors.items():
-                tensor.copy_(stored.get_tensor(name))
-    except (OSError, SafetensorError) as error:
-        raise _damaged(file, f"cannot be read ({error})") from error
+        for name, tensor in tensors.items():
+            if not _fill(tensor, [part.get_slice(name) for part in parts]):
+                raise _damaged(file, f"holds a {name} of another shape than this model has")
+
+
+def _fill(tensor: Tensor, slices: Sequence[Any]) -> bool:
+    """Reads only the rows that this rank holds. Returns False if the slices do not make up the tensor."""
+    own, shapes = own_part(tensor), [tuple(each.get_shape()) for each in slices]
+    if any(len(shape) != tensor.ndim or shape[1:] != tensor.shape[1:] for shape in shapes):
+        return False
+    if not tensor.ndim:  # a number is the same in every part
+        own.copy_(slices[0][...])
+        return True
+    if sum(shape[0] for shape in shapes) != len(tensor):
+        return False
+    start = -_first_row(tensor)  # of the slice, counted in this rank's rows
+    for piece, (rows, *_) in zip(slices, shapes, strict=True):
+        low, high = max(start, 0), min(start + rows, len(own))
+        if low < high:
+            own[low:high].copy_(piece[low - start : high - start])
+        start += rows
+    return True
+
+
+def _first_row(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 0
+    mesh = tensor.device_mesh
+    return mesh.get_local_rank() * -(-len(tensor) // mesh.size())  # as torch.chunk divides
+
+
+def _file(folder: Path, kind: str, rank: int, ranks: int) -> Path:
+    return folder / (f"{kind}.safetensors" if ranks == 1 else f"{kind}-{rank + 1}-of-{ranks}.safetensors")
+
+
+def _files(folder: Path, kind: str) -> list[Path]:
+    counts = [file.stem.rpartition("-")[2] for file in folder.glob("*-of-*.safetensors")]
+    ranks = max(map(int, filter(str.isdecimal, counts)), default=1)
+    return [_file(folder, kind, rank, ranks) for rank in range(ranks)]
 
 
 def _damaged(file: Path, fault: str) -> InputError:

@@ -1,49 +1,38 @@
 """Turns a batch of lessons into updates of the policy."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollwise.algorithm.lessons import Lesson, by_group
 from rollwise.algorithm.losses import Tokens, Totals, kl_terms, ratio, step_loss
 from rollwise.config.schema import Config
+from rollwise.episodes import Episode, Stop
 from rollwise.errors import RunError
+from rollwise.learning import checkpoints
+from rollwise.learning.logprobs import LogProbs
 from rollwise.learning.measures import Measures
 from rollwise.learning.micro_batches import MicroBatch, split
 from rollwise.learning.optimizer import Optimizer, learning_rate
+from rollwise.learning.protocol import Brake, Learned
 from rollwise.learning.reference import Reference
+from rollwise.learning.team import Team
 from rollwise.learning.weights import PolicyWeights
 from rollwise.model.distribution import Distribution
+from rollwise.model.loading import layers_of
 from rollwise.model.memory import Sizes
 from rollwise.model.policy import Policy
-from rollwise.records.format import Row
 
 Result = TypeVar("Result")
 Proximal = dict[tuple[int, int], Tensor]  # by a lesson's serial and member
 
-
-class Brake(Protocol):
-    """How a run that was told to stop reaches the learner."""
-
-    def check(self) -> None:
-        """Raises if the run is to stop."""
-
-    @property
-    def overdue(self) -> bool:
-        """Whether it has waited long enough for the step to end."""
-
-
-@dataclass(frozen=True)
-class Learned:
-    metrics: Row
-    unreached: frozenset[int] = frozenset()  # serials of the groups that a step cut short did not train on
+FILLER = Episode((0, 0), (0,), (0.0,), (0,), (True,), Stop.EOS, "")  # for a rank with no work to keep step on
 
 
 class _CutShortError(Exception):
@@ -51,30 +40,38 @@ class _CutShortError(Exception):
 
 
 class Learner:
+    """Alone, or as one rank of a team. Every rank is given the whole batch, and takes its share."""
+
     def __init__(
-        self, policy: Policy, config: Config, dtype: torch.dtype, sizes: Sizes, notify: Callable[[str], None]
+        self,
+        policy: Policy,
+        config: Config,
+        dtype: torch.dtype,
+        sizes: Sizes,
+        notify: Callable[[str], None],
+        team: Team | None = None,
     ) -> None:
         self.policy, self.network, self.config, self.dtype, self.notify = policy, policy.network, config, dtype, notify
+        self.team = team or Team()
         self.distribution = Distribution(config.sampling.temperature, config.sampling.top_p, config.sampling.top_k)
-        self.reference: Reference | None = Reference.of(policy) if config.algorithm.kl_coef > 0 else None
-        self.optimizer = Optimizer(policy.trained, config.optimizer)
+        self.reference: Reference | None = self.team.reference_of(policy) if config.algorithm.kl_coef > 0 else None
+        self.optimizer = Optimizer(policy.trained, config.optimizer, self.team)
         self.weights = PolicyWeights(policy, dtype)
         self.token_limit = sizes.micro_batch_tokens
-        self.updates = 0  # begun, since this learner was made
+        self.updates = 0
         self._in_hand: MicroBatch | None = None
         self.recomputes = False
         if sizes.recompute:
             self._recompute_activations()
 
     def learn(self, lessons: Sequence[Lesson], step: int, brake: Brake) -> Learned:
-        """Until its first update the brake can abandon the step. After that it can only end it early."""
         if not lessons:
             return Learned({"loss": 0.0, "grad_norm": 0.0, "update_norm": 0.0})
         groups = by_group(lessons)
         count = min(self.config.batch.minibatches, len(groups))
         minibatches = [[lesson for group in groups[index::count] for lesson in group] for index in range(count)]
         updates = minibatches * self.config.batch.passes
-        start = {name: w.detach().clone() for name, w in self.policy.trained.items()} if len(updates) > 1 else None
+        start = self.optimizer.snapshot() if len(updates) > 1 else None
 
         def end_if_overdue() -> None:
             if brake.overdue:
@@ -107,14 +104,33 @@ class Learner:
         self.optimizer.clear_gradients()
         moved = moved if start is None else self.optimizer.distance_from(start)
         return Learned(
-            measures.row() | {"update_norm": moved, "updates/skipped": skipped, "lr": lr}, frozenset(unreached)
+            measures.row(self.team) | {"update_norm": moved, "updates/skipped": skipped, "lr": lr}, frozenset(unreached)
         )
+
+    def save(self, folder: Path) -> None:
+        checkpoints.write(self.policy.trained, folder, checkpoints.WEIGHTS, self.team)
+        checkpoints.write(self.optimizer.state, folder, checkpoints.OPTIMIZER, self.team)
+
+    def load_weights(self, folder: Path) -> None:
+        checkpoints.load_into(self.policy.trained, folder, checkpoints.WEIGHTS)
+
+    def load_optimizer(self, folder: Path) -> None:
+        checkpoints.load_into(self.optimizer.state, folder, checkpoints.OPTIMIZER)
+
+    def save_adapter(self, folder: Path) -> None:
+        self.policy.save_adapter(folder)
+
+    def save_model(self, folder: Path, tokenizer: Any) -> None:
+        self.policy.save_model(folder, tokenizer)
 
     @torch.no_grad()
     def _look(self, lessons: Sequence[Lesson], proximal: Proximal, pause: Callable[[], None]) -> Measures:
         measures = Measures()
-        for batch in self._micro_batches(self._with_gradient(lessons), pause):
-            _remember(batch, batch.logprobs(self.network, self.distribution, self.dtype).cut, proximal, measures)
+
+        def look(batch: MicroBatch) -> None:
+            _remember(batch, self._logprobs(batch).cut, proximal, measures)
+
+        self._for_each_micro_batch(lessons, pause, look, self._logprobs)
         return measures
 
     def _accumulate(
@@ -124,12 +140,9 @@ class Learner:
         self.optimizer.clear_gradients()
         algorithm, measures, losses = self.config.algorithm, Measures(), []
         totals = Totals.of([lesson.episode.length for lesson in lessons], self.config.sampling.max_new_tokens)
-        for batch in self._micro_batches(self._with_gradient(lessons), pause):
-            # First, so that its memory is free again, and the adapter back on, before the policy's pass.
-            reference = None
-            if self.reference is not None:
-                reference = self.reference.logprobs(batch, self.distribution.temperature, self.dtype)
-            current = batch.logprobs(self.network, self.distribution, self.dtype)
+
+        def add_gradient(batch: MicroBatch) -> None:
+            reference, current = self._both_logprobs(batch)
             if first:
                 _remember(batch, current.cut.detach(), proximal, measures)
             if algorithm.correction == "none" or algorithm.loss == "reinforce":
@@ -147,8 +160,26 @@ class Learner:
             measures.add("ratio/mean", ratio(current.cut.detach(), batch.behaviour))
             if kl is not None:
                 measures.add("kl/reference", kl)
-        measures.add("loss", torch.stack(losses).sum())
+
+        def add_nothing(batch: MicroBatch) -> None:
+            _, current = self._both_logprobs(batch)
+            current.uncut.backward(torch.zeros_like(current.uncut))
+
+        self._for_each_micro_batch(lessons, pause, add_gradient, add_nothing)
+        measures.add("loss", sum(self.team.gathered(float(sum(losses)))))
         return measures
+
+    def _logprobs(self, batch: MicroBatch) -> LogProbs:
+        work = partial(batch.logprobs, self.network, self.distribution, self.dtype)
+        return self.team.with_weights(self.network, work)
+
+    def _both_logprobs(self, batch: MicroBatch) -> tuple[Tensor | None, LogProbs]:
+        """The reference's first, so that its memory is free again, and the adapter back on, for the policy's pass."""
+        if self.reference is None:
+            return None, self._logprobs(batch)
+        work = partial(self.reference.logprobs, batch, self.distribution.temperature, self.dtype)
+        reference = self.team.with_weights(self.reference.network, work)
+        return reference, self._logprobs(batch)
 
     def _with_gradient(self, lessons: Sequence[Lesson]) -> Sequence[Lesson]:
         """With no KL term, an episode of no advantage only counts in the totals. One stays, to measure the policy."""
@@ -156,11 +187,23 @@ class Learner:
             return lessons
         return [lesson for lesson in lessons if lesson.advantage] or lessons[:1]
 
-    def _micro_batches(self, lessons: Sequence[Lesson], pause: Callable[[], None]) -> Iterator[MicroBatch]:
-        for batch in split(lessons, self.network, self.token_limit):
+    def _for_each_micro_batch(
+        self,
+        lessons: Sequence[Lesson],
+        pause: Callable[[], None],
+        work: Callable[[MicroBatch], object],
+        idle: Callable[[MicroBatch], object],
+    ) -> None:
+        own = self.team.share(self._with_gradient(lessons))
+        batches = split(own, self.network, self.token_limit) if own else []
+
+        def keep_step() -> None:
+            idle(MicroBatch([Lesson(FILLER, 0.0, 0.0, 0.0, 0, 0)], self.network.device))
+
+        for index in range(max(self.team.gathered(len(batches)))):
             pause()
-            self._in_hand = batch
-            yield batch
+            self._in_hand = batches[index] if index < len(batches) else None
+            self.team.abreast(partial(work, self._in_hand) if self._in_hand else keep_step, keep_step)
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:
         """Tries again with half the micro-batch that failed, and at one episode with recomputed activations."""
@@ -169,8 +212,9 @@ class Learner:
                 return work()
             except torch.OutOfMemoryError:
                 pass  # leaving the handler frees the failed pass
-            if self._in_hand is not None and len(self._in_hand.lessons) > 1:
-                self.token_limit = len(self._in_hand.pack.tokens) // 2
+            batch = self._in_hand
+            if tokens := max(self.team.gathered(len(batch.pack.tokens) if batch and len(batch.lessons) > 1 else 0)):
+                self.token_limit = tokens // 2
                 self.notify(f"Out of memory: trying again with micro-batches of {self.token_limit} tokens.")
             elif not self.recomputes:
                 self._recompute_activations()
@@ -184,9 +228,8 @@ class Learner:
     def _recompute_activations(self) -> None:
         # transformers' own switch works only in training mode, which would turn dropout on.
         self.recomputes = True
-        for layer in self.network.model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        for layer in layers_of(self.network.model):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def _remember(batch: MicroBatch, logprobs: Tensor, proximal: Proximal, measures: Measures) -> None:

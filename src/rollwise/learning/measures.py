@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from rollwise.algorithm.losses import LOG_RATIO_LIMIT
+from rollwise.learning.team import Team
 from rollwise.records.format import Row
 
 
 class Measures:
-    """Means over all values, however they were split into micro-batches."""
+    """Means over all values, however they were split among ranks and micro-batches."""
 
     def __init__(self) -> None:
         self.values: defaultdict[str, list[Tensor]] = defaultdict(list)
@@ -28,9 +29,13 @@ class Measures:
         for name, values in other.values.items():
             self.values[name] += values
 
-    def row(self) -> Row:
+    def row(self, team: Team) -> Row:
         joined = {name: torch.cat(values).double() for name, values in self.values.items()}
-        row = {name: float(values.mean()) for name, values in joined.items()}
-        if "ratio/mean" in joined:
-            row["ratio/max"] = float(joined["ratio/mean"].max())
+        ranks = team.gathered({name: (float(own.sum()), len(own), float(own.max())) for name, own in joined.items()})
+        row = {}
+        for name in dict.fromkeys(name for rank in ranks for name in rank):
+            sums, counts, largest = zip(*(rank[name] for rank in ranks if name in rank), strict=True)
+            row[name] = sum(sums) / sum(counts)
+            if name == "ratio/mean":
+                row["ratio/max"] = max(largest)
         return {name: value for name, value in row.items() if math.isfinite(value)}

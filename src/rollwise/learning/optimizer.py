@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from rollwise.config.schema import OptimizerSettings
+from rollwise.learning.team import Team, own_part
 
 
 def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
@@ -22,26 +24,32 @@ def learning_rate(settings: OptimizerSettings, step: int, steps: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, weights: Mapping[str, Tensor], settings: OptimizerSettings) -> None:
-        self.weights = weights
-        self.settings = settings
-        self.state: dict[str, Tensor] = {}
-        for name, weight in weights.items():
-            self.state[f"{name}:mean"], self.state[f"{name}:square"] = (
-                torch.zeros_like(weight),
-                torch.zeros_like(weight),
-            )
-            self.state[f"{name}:steps"] = weight.new_zeros(())
+    """Each rank updates its own rows. The norms are those of the whole model."""
+
+    def __init__(self, weights: Mapping[str, Tensor], settings: OptimizerSettings, team: Team) -> None:
+        self.weights, self.settings, self.team = weights, settings, team
+
+    @cached_property
+    def state(self) -> dict[str, Tensor]:
+        """Made at first use, as evaluation has no need of it."""
+        state = {}
+        for name, weight in self.weights.items():
+            state[f"{name}:mean"], state[f"{name}:square"] = torch.zeros_like(weight), torch.zeros_like(weight)
+            state[f"{name}:steps"] = own_part(weight).new_zeros(())
+        return state
 
     def clear_gradients(self) -> None:
         for weight in self.weights.values():
             weight.grad = None
 
     def gradient_norm(self) -> float:
-        return _norm([weight.grad.norm() for weight in self.weights.values() if weight.grad is not None])
+        return self._norm([own_part(weight.grad).norm() for weight in self.weights.values() if weight.grad is not None])
+
+    def snapshot(self) -> dict[str, Tensor]:
+        return {name: own_part(weight).clone() for name, weight in self.weights.items()}
 
     def distance_from(self, start: Mapping[str, Tensor]) -> float:
-        return _norm([torch.dist(weight.detach(), start[name]) for name, weight in self.weights.items()])
+        return self._norm([torch.dist(own_part(weight), start[name]) for name, weight in self.weights.items()])
 
     @torch.no_grad()
     def step(self, lr: float, gradient_norm: float) -> float:
@@ -51,16 +59,17 @@ class Optimizer:
         for name, weight in self.weights.items():
             if weight.grad is None:
                 continue
-            before = weight.clone()
+            own = own_part(weight)
+            before = own.clone()
             adamw(
-                [weight],
-                [weight.grad.contiguous()],
-                [self.state[f"{name}:mean"]],
-                [self.state[f"{name}:square"]],
+                [own],
+                [own_part(weight.grad).contiguous()],
+                [own_part(self.state[f"{name}:mean"])],
+                [own_part(self.state[f"{name}:square"])],
                 [],
                 [self.state[f"{name}:steps"]],
                 fused=True,
-                grad_scale=weight.new_tensor(shrink) if shrink > 1 else None,
+                grad_scale=own.new_tensor(shrink) if shrink > 1 else None,
                 amsgrad=False,
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],
@@ -70,9 +79,8 @@ class Optimizer:
                 maximize=False,
             )
             weight.grad = None
-            moves.append(before.sub_(weight).norm())
-        return _norm(moves)
+            moves.append(before.sub_(own).norm())
+        return self._norm(moves)
 
-
-def _norm(norms: list[Tensor]) -> float:
-    return float(torch.stack(norms).double().norm()) if norms else 0.0
+    def _norm(self, norms: list[Tensor]) -> float:
+        return math.hypot(*self.team.gathered(float(torch.stack(norms).double().norm()) if norms else 0.0))

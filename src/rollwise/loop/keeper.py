@@ -6,7 +6,7 @@ from pathlib import Path
 from rollwise.config.schema import RunSettings
 from rollwise.learning import checkpoints
 from rollwise.learning.checkpoints import Position
-from rollwise.learning.learner import Learner
+from rollwise.learning.protocol import Learns
 from rollwise.records.files import discard, writing
 from rollwise.records.reading import best_step, numbered_steps
 from rollwise.records.writing import Recorder
@@ -15,7 +15,7 @@ USUAL_INTERVAL_S = 600
 
 
 class Keeper:
-    def __init__(self, recorder: Recorder, learner: Learner, settings: RunSettings) -> None:
+    def __init__(self, recorder: Recorder, learner: Learns, settings: RunSettings) -> None:
         self.recorder, self.paths, self.learner, self.settings = recorder, recorder.paths, learner, settings
         self.saved_at = time.monotonic()
 
@@ -34,7 +34,7 @@ class Keeper:
         if position.step and position.step not in self.steps():
             self.recorder.sync()
             folder = self.paths.checkpoint(position.step)
-            checkpoints.save(folder, self.learner.policy.trained, self.learner.optimizer.state, position)
+            checkpoints.save(folder, self.learner.save, position)
             self.saved_at = time.monotonic()
         steps = self.steps()
         kept = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rollwise.algorithm.lessons import make_lessons
 from rollwise.config.schema import Config
 from rollwise.diagnosis.live import Watch
-from rollwise.learning.learner import Learner
+from rollwise.learning.protocol import Learns
 from rollwise.loop import endings
 from rollwise.loop.driver import Driver
 from rollwise.loop.evaluation import evaluate
@@ -24,7 +24,7 @@ from rollwise.tasks.data.prompts import PromptSet
 class Loop:
     config: Config
     driver: Driver
-    learner: Learner
+    learner: Learns
     held_out: PromptSet | None
     recorder: Recorder
     keeper: Keeper

@@ -1,6 +1,7 @@
 """Reads a model's config, tokenizer and weights, and reports what goes wrong as bad input."""
 
 import difflib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,10 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils.hub import cached_file
 
 from rollwise.config.schema import ModelSettings
 from rollwise.errors import InputError
@@ -95,6 +99,13 @@ def load_skeleton(settings: ModelSettings, config: PreTrainedConfig) -> Model:
         return AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
 
 
+def layers_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The repeated blocks, which are recomputed and sharded one at a time."""
+    if isinstance(module, GradientCheckpointingLayer):
+        return [module]
+    return [layer for child in module.children() for layer in layers_of(child)]
+
+
 def load_weights(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> Model:
     with _reading(settings, "weights") as source:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
@@ -108,3 +119,40 @@ def load_weights(settings: ModelSettings, config: PreTrainedConfig, dtype: torch
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     # Dropout stays off for good: with it, the sampler and the learner would be different policies.
     return model.to(device).eval()
+
+
+def map_weights(settings: ModelSettings, dtype: torch.dtype) -> Model:
+    """Leaves the weights in the type of their files, which transformers then maps and does not read.
+
+    All else is as in a model of `dtype`.
+    """
+    from accelerate import init_empty_weights
+
+    model = load_weights(settings, load_config(settings), _stored_dtype(settings), torch.device("cpu"))
+    with init_empty_weights(include_buffers=False):
+        built = AutoModelForCausalLM.from_config(
+            load_config(settings), dtype=dtype, trust_remote_code=settings.trust_remote_code
+        )
+    saved, wanted = model.state_dict().keys(), dict(built.named_buffers())
+    for name, buffer in model.named_buffers():
+        buffer.data = buffer.to(wanted[name].dtype) if name in saved else wanted[name]
+    model.config.dtype = dtype
+    return model
+
+
+def _stored_dtype(settings: ModelSettings) -> torch.dtype:
+    """float32, which rounds nothing, unless the files have one shorter type for all weights."""
+    with _reading(settings, "weights") as source:
+        root, revision = source["pretrained_model_name_or_path"], source["revision"]
+
+        def find(name: str) -> str | None:
+            return cached_file(root, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+        index = find("model.safetensors.index.json")
+        names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
+        kinds = set()
+        for file in filter(None, map(find, names)):
+            with safe_open(file, "pt") as stored:
+                kinds |= {stored.get_slice(name).get_dtype() for name in stored.keys()}  # noqa: SIM118
+    floats = "+".join(kind for kind in kinds if "F" in kind)
+    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(floats, torch.float32)

@@ -1,5 +1,7 @@
 """Works out, before any weights are loaded, whether a run fits and how large its batches may be."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,14 +10,16 @@ import torch
 
 from rollwise.config.schema import Config
 from rollwise.errors import InputError
+from rollwise.model.fused import suits
 from rollwise.model.kernels import DTYPES, Kernels
-from rollwise.model.loading import Model
+from rollwise.model.loading import Model, layers_of
 
 GIB = 2**30
 LOGITS_PER_CHUNK = 2**24  # the learner computes this many logits at a time, whatever the batch
 CHUNKS_KEPT = 3  # for the backward pass, which computes any others again
 SAMPLED_LOGITS = 2**26  # the most in one decoding step
 MOST_MICRO_BATCH_TOKENS = 2**15
+COPY, GRADIENTS = "the sampler's copy", "gradients"
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,16 @@ class Shape:
 
     weights: int
     trained: int
+    in_a_layer: int  # weights in the largest
+    outside_layers: int
     layers: int
     hidden: int
     vocabulary: int
-    activations: int  # kept for the backward pass, for each token in each layer
+    fused: bool
+    # Values that are kept for the backward pass, for each token in each layer:
+    kept_wide: int  # in float32
+    kept_attention: int  # in float32 on a CPU
+    kept_narrow: int  # in the type that is computed in
     cached: int  # keys and values for each token, over all layers
 
     @classmethod
@@ -39,13 +49,27 @@ class Shape:
         head_size = getattr(config, "head_dim", None) or hidden // heads
         key_size = head_size * (getattr(config, "num_key_value_heads", None) or heads)
         inner = getattr(config, "intermediate_size", None)
+        inner, query_size = inner if isinstance(inner, int) else 4 * hidden, heads * head_size
+        if fused := suits(skeleton):
+            normed = (query_size + key_size) * (config.model_type == "qwen3")
+            wide, attention, narrow = 2 * hidden, 2 * (query_size + key_size), 2 * inner + normed
+        else:
+            narrow = 9 * hidden + 3 * query_size + 4 * inner
+            wide, attention = narrow // 4, 0  # norms and the residual stay in float32
+        weights = sum(weight.numel() for weight in skeleton.parameters())
+        by_layer = [sum(weight.numel() for weight in layer.parameters()) for layer in layers_of(skeleton)]
         return cls(
-            weights=sum(weight.numel() for weight in skeleton.parameters()),
+            weights=weights,
             trained=sum(weight.numel() for weight in skeleton.parameters() if weight.requires_grad),
+            in_a_layer=max(by_layer, default=0),
+            outside_layers=max(weights - sum(by_layer), 0),
             layers=layers,
             hidden=hidden,
             vocabulary=vocabulary,
-            activations=9 * hidden + 3 * heads * head_size + 4 * (inner if isinstance(inner, int) else 4 * hidden),
+            fused=fused,
+            kept_wide=wide,
+            kept_attention=attention,
+            kept_narrow=narrow,
             cached=2 * layers * key_size,
         )
 
@@ -57,6 +81,16 @@ class Sizes:
     cache_tokens: int
     micro_batch_tokens: int
     recompute: bool  # activations are recomputed in the backward pass
+    frugal: bool = False  # the sampler gives up its weights while the learner works
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU, or a machine's main memory, and how many learner ranks and samplers it holds."""
+
+    memory: int
+    learners: int
+    samplers: int
 
 
 def usable_memory(device: str) -> int:
@@ -71,49 +105,93 @@ def usable_memory(device: str) -> int:
     return int(min(memory.available, 0.8 * min([memory.total, *(int(text) for text in texts if text.isdigit())])))
 
 
-def resident_bytes(shape: Shape, config: Config, kernels: Kernels, learns: bool) -> dict[str, int]:
-    """What stays in memory whatever the batch."""
+def resident_bytes(shape: Shape, config: Config, kernels: Kernels, device: Device, learns: bool) -> dict[str, int]:
+    """What a device holds whatever the batch."""
     size, lora = DTYPES[kernels.dtype].itemsize, config.model.lora is not None
-    parts = {
-        "weights": shape.weights * (size if lora else 4),
-        "the sampler's copy": shape.weights * size,
-        "logits": 4 * min(3 * SAMPLED_LOGITS + (CHUNKS_KEPT + 3) * LOGITS_PER_CHUNK, 4096 * shape.vocabulary),
+    stored = size if lora else 4
+    sharded, share = config.cluster.engine == "ray", device.learners / config.cluster.learners
+    logits = 3 * SAMPLED_LOGITS * device.samplers + (CHUNKS_KEPT + 3) * LOGITS_PER_CHUNK * device.learners
+    parts: dict[str, float] = {
+        "weights": share * shape.weights * stored,
+        COPY: device.samplers * shape.weights * size,
+        "logits": 4 * min(logits, 4096 * shape.vocabulary * max(device.learners, device.samplers)),
     }
+    if sharded:  # a buffer and a copy of each part in use, the next layer, and the gradients that are to be scattered
+        scattered = 4 * (learns and not lora)
+        gathered = shape.outside_layers * (2 * stored + scattered) + shape.in_a_layer * (4 * size + scattered)
+        parts["gathered layers"] = device.learners * gathered
+        parts["weights in transit"] = shape.weights * size * (kernels.device == "cpu")
     if learns:
         several_updates = config.batch.minibatches * config.batch.passes > 1  # the starting weights are kept
-        parts["gradients and optimizer"] = shape.trained * (12 + 4 * several_updates + 2 * (size == 2))
-        if not lora:  # each micro-batch makes the head's gradient apart, before it is added
-            parts["gradients and optimizer"] += shape.vocabulary * shape.hidden * 8
+        parts["optimizer"] = share * shape.trained * 8
+        cast = size == 2 and not (sharded or shape.fused)  # autocast keeps its copies
+        parts[GRADIENTS] = share * shape.trained * (4 + 4 * several_updates + 2 * cast)
+        if size == 2 and not lora:  # the head is cast, and its gradient made apart before it is added
+            parts[GRADIENTS] += device.learners * shape.vocabulary * shape.hidden * 8
         if config.algorithm.kl_coef > 0 and not lora:
-            parts["the reference"] = shape.weights * 4
-    return parts
+            parts["the reference"] = share * shape.weights * 4
+    return {name: int(count) for name, count in parts.items() if count}
 
 
 def plan_sizes(shape: Shape, config: Config, kernels: Kernels, longest: int, memory: int, learns: bool) -> Sizes:
-    """`longest` is the most tokens that a prompt and its answer can have."""
+    """For one process. `longest` is the most tokens that a prompt and its answer can have."""
+    device = Device(memory, learners=1, samplers=int(config.sampling.engine == "native"))
+    return plan_devices(shape, config, kernels, longest, [device], learns)
+
+
+def plan_devices(
+    shape: Shape, config: Config, kernels: Kernels, longest: int, devices: Sequence[Device], learns: bool
+) -> Sizes:
+    """Sizes that suit every device."""
+
+    def plan(frugal: bool) -> Sizes:
+        plans = {device: _plan(shape, config, kernels, longest, device, learns, frugal) for device in devices}
+        learning = [sizes for device, sizes in plans.items() if device.learners]
+        return Sizes(
+            cache_tokens=min((sizes.cache_tokens for device, sizes in plans.items() if device.samplers), default=0),
+            micro_batch_tokens=min(sizes.micro_batch_tokens for sizes in learning),
+            recompute=any(sizes.recompute for sizes in learning),
+            frugal=frugal,
+        )
+
+    if not (learns and config.run.max_staleness == 0 and any(each.learners and each.samplers for each in devices)):
+        return plan(frugal=False)
+    if config.cluster.colocate or config.model.lora:
+        return plan(frugal=True)
+    with suppress(InputError):
+        if not (sizes := plan(frugal=False)).recompute:
+            return sizes
+    return plan(frugal=True)
+
+
+def _plan(
+    shape: Shape, config: Config, kernels: Kernels, longest: int, device: Device, learns: bool, frugal: bool
+) -> Sizes:
     size = DTYPES[kernels.dtype].itemsize
-    parts = resident_bytes(shape, config, kernels, learns)
-    spare = memory - sum(parts.values())
     cache_token = shape.cached * (8 if kernels.device == "cpu" else 4 + size) // 2  # keys stay in float32
-    plain_token = shape.layers * shape.activations * (size + 1)  # norms and the residual stay in float32
-    lean_token = shape.layers * shape.hidden * 4 + 2 * shape.activations * (size + 1)
+    kept = 4 * shape.kept_wide + (4 if kernels.device == "cpu" else size) * shape.kept_attention
+    kept += size * shape.kept_narrow
+    working = kept * (4 if shape.fused else 2)  # in one layer's backward pass
+    plain_token, lean_token = shape.layers * kept + working, shape.layers * shape.hidden * 4 + working
+    parts = resident_bytes(shape, config, kernels, device, learns)
+    cache = {"the cache": device.samplers * 2 * longest * cache_token}
+    activations = {"activations": device.learners * longest * lean_token * learns}
 
     # The cache is freed while learning, unless sampling goes on meanwhile.
-    overlaps = learns and config.run.max_staleness > 0
-    least = {"the cache": 2 * longest * cache_token, "activations": longest * lean_token * learns}
-    if not overlaps:
-        del least[min(least, key=least.__getitem__)]
-    if spare < sum(least.values()):
-        raise InputError(_refusal(parts | least, memory, config, kernels))
+    overlaps = learns and config.run.max_staleness > 0 and device.learners and device.samplers
 
-    share = spare * (0.4 if overlaps else 0.75)
-    recompute = longest * plain_token > share
+    def room(least: dict[str, int], absent: str, users: int) -> float:
+        held = {name: count for name, count in parts.items() if not (frugal and name == absent)}
+        needed = held | (cache | activations if overlaps else least)
+        if sum(needed.values()) > device.memory:
+            raise InputError(_refusal(needed, device, config, kernels))
+        return (device.memory - sum(held.values())) * (0.4 if overlaps else 0.75) / max(users, 1)
+
+    to_learn, to_sample = room(activations, COPY, device.learners), room(cache, GRADIENTS, device.samplers)
+    recompute = longest * plain_token > to_learn
+    micro_batch_tokens = _power_of_two_below(to_learn / (lean_token if recompute else plain_token))
     return Sizes(
-        cache_tokens=_power_of_two_below(share / cache_token),
-        micro_batch_tokens=min(
-            _power_of_two_below(share / (lean_token if recompute else plain_token)), MOST_MICRO_BATCH_TOKENS
-        ),
-        recompute=recompute,
+        _power_of_two_below(to_sample / cache_token), min(micro_batch_tokens, MOST_MICRO_BATCH_TOKENS), recompute
     )
 
 
@@ -121,17 +199,21 @@ def _power_of_two_below(count: float) -> int:
     return 1 << max(int(count).bit_length() - 1, 0)
 
 
-def _refusal(parts: dict[str, int], memory: int, config: Config, kernels: Kernels) -> str:
+def _refusal(parts: dict[str, int], device: Device, config: Config, kernels: Kernels) -> str:
+    on_gpu = kernels.device != "cpu"
     remedies = {
-        "model.lora=true trains a small adapter": config.model.lora is None,
+        "model.lora=true trains a small adapter": config.model.lora is None and GRADIENTS in parts,
         "algorithm.kl_coef=0 needs no reference": "the reference" in parts,
         "model.dtype=bfloat16 halves the frozen weights": kernels.dtype == "float32",
-        "run.max_staleness=0 frees the cache while learning": config.run.max_staleness > 0,
+        "run.max_staleness=0 frees the cache while learning": "the cache" in parts and "activations" in parts,
+        "cluster.engine=ray with more cluster.learners shards it over GPUs": on_gpu and device.learners > 0,
+        "sampling.engine=vllm can split the sampler over GPUs": on_gpu and not device.learners,
+        "fewer cluster.samplers hold fewer copies": device.samplers > 1,
         "a smaller sampling.max_new_tokens or data.max_prompt_tokens shortens the sequences": True,
     }
-    listed = ", ".join(f"{name} {count / GIB:.1f}" for name, count in parts.items())
+    listed = ", ".join(f"{name} {count / GIB:.1f}" for name, count in parts.items() if count)
     return (
         f"{config.model.name} needs about {sum(parts.values()) / GIB:.1f} GiB ({listed}), but {kernels.device} has "
-        f"{memory / GIB:.1f} GiB to use. Choose a smaller model, or: "
+        f"{device.memory / GIB:.1f} GiB to use. Choose a smaller model, or: "
         f"{'; '.join(remedy for remedy, applies in remedies.items() if applies)}."
     )
