@@ -117,7 +117,7 @@ def test_nothing_cached_outlives_a_weight_update(model_of, family, prepacked, ei
         (Distribution(temperature=0), [0, 1, 0, 0]),
     ],
 )
-def test_tokens_come_as_often_as_their_recorded_logprobs_say(distribution, expected):
+def test_tokens_come_as_often_as_their_recorded_logprobs_say(distribution, expected, either_kernels):
     draws = [0.0, *((index + 0.5) / 2000 for index in range(2000)), 1 - 1e-12]
     tokens, logprobs = choose(torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log().repeat(len(draws), 1), distribution, draws)
     counts = Counter(tokens)
@@ -131,6 +131,6 @@ def test_top_p_reaches_past_the_likeliest_few_hundred_tokens():
     assert probabilities[kept].sum() >= 0.9 > probabilities[kept].sum() - probabilities[kept].min()
 
 
-def test_logits_that_are_not_finite_end_the_run():
+def test_logits_that_are_not_finite_end_the_run(either_kernels):
     with pytest.raises(RunError, match="diverged"):
         choose(torch.tensor([[0.0, torch.nan]]), Distribution(), [0.5])

@@ -8,26 +8,36 @@ from torch import Tensor
 
 from rollwise.errors import RunError
 from rollwise.model.distribution import Distribution
+from rollwise.model.native import rows as native
+from rollwise.model.native.calls import serves
 
 
 def choose(logits: Tensor, distribution: Distribution, draws: Sequence[float]) -> tuple[list[int], list[float]]:
-    """The tokens at the given quantiles, and their log-probs under the distribution that they came from."""
+    """The tokens at the given quantiles, and their log-probs under the distribution. It overwrites the logits."""
     if distribution.temperature == 0:
         largest, tokens = logits.max(-1)
         return _checked(tokens, largest - largest)
     if distribution.temperature != 1:
         logits = logits / distribution.temperature
-    probabilities = logits.softmax(-1)
+    if serves(logits):
+        native.softmax_(probabilities := logits)
+    else:
+        probabilities = logits.softmax(-1)
     if distribution.is_cut:
         probabilities *= distribution.kept(probabilities)
-    # A running sum and a search: torch.multinomial is slow, and cannot give each row its own stream.
-    running = probabilities.cumsum(-1)
-    total = running[:, -1:]
-    quantiles = torch.tensor(draws, device=logits.device)[:, None].clamp(max=1 - 2**-23)
-    tokens = torch.searchsorted(running, quantiles * total, right=True).clamp(max=logits.shape[-1] - 1)
-    if logits.is_cuda:  # a parallel sum can step by a rounding error at a token of no probability
-        tokens = torch.where(probabilities.gather(-1, tokens) > 0, tokens, probabilities.argmax(-1, keepdim=True))
-    return _checked(tokens[:, 0], (probabilities.gather(-1, tokens) / total).log()[:, 0])
+    tokens, totals = (native.draw if serves(logits) else _draw)(probabilities, draws)
+    return _checked(tokens[:, 0], (probabilities.gather(-1, tokens) / totals).log()[:, 0])
+
+
+def _draw(weights: Tensor, draws: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """A running sum and a search: torch.multinomial is slow, and cannot give each row its own stream."""
+    running = weights.cumsum(-1)
+    totals = running[:, -1:]
+    quantiles = torch.tensor(draws, device=weights.device)[:, None].clamp(max=1 - 2**-23)
+    tokens = torch.searchsorted(running, quantiles * totals, right=True).clamp(max=weights.shape[-1] - 1)
+    if weights.is_cuda:  # a parallel sum can step by a rounding error at a token of no probability
+        tokens = torch.where(weights.gather(-1, tokens) > 0, tokens, weights.argmax(-1, keepdim=True))
+    return tokens, totals
 
 
 def _checked(tokens: Tensor, logprobs: Tensor) -> tuple[list[int], list[float]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from rollwise.episodes import Episode
 from rollwise.learning.weights import Weights
 from rollwise.model.chat import Chat
+from rollwise.model.heap import return_free_memory
 from rollwise.model.packing import Ids
 from rollwise.sampling.choice import choose
 from rollwise.sampling.draft import Draft
@@ -84,6 +85,8 @@ class NativeSampler:
         # Unfinished episodes are read again by the new weights, so each token's log-prob is exactly its version's.
         if weights is not None:
             self.runner.clear()
+            if self.frugal:
+                return_free_memory()  # the learner's
             self.replica.load(weights.tensors())
         self.version = version
 

@@ -40,5 +40,5 @@ class PlainRunner:
             arguments[self.cache_name], start = self.cache, self.cached
         output = self.network.model(input_ids=torch.tensor([ids[start:]], device=self.network.device), **arguments)
         self.draft, self.cache, self.cached = draft, output.get(self.cache_name), len(ids)
-        logits: Tensor = output.logits[:, -1].float()
+        logits: Tensor = output.logits[:, -1].float().contiguous()
         return logits

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from rollwise.model.fused import JOINED, Projections
+from rollwise.model.heap import return_free_memory
 from rollwise.model.kernels import DTYPES, Kernels, Multiply, plain_linear, prepacked_linear
 from rollwise.model.network import Network
 from rollwise.model.projections import Prepare
@@ -65,7 +66,9 @@ class Replica:
         if source.fast and kernels.prepacked:
             for name in [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear]:
                 self._freeze([name])
-        self.loaders |= {name: weight.copy_ for name, weight in model.named_parameters(remove_duplicate=False)}
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            self.loaders[name] = partial(_refill, weight, weight.shape)
+        return_free_memory()
 
     def _freeze(self, names: list[str]) -> FrozenLinear:
         model = self.network.model
@@ -80,11 +83,20 @@ class Replica:
         return linear
 
     def release(self) -> None:
-        """Gives up the matrices, until `load` brings them all again."""
+        """Gives up the weights, until `load` brings them all again."""
         for linear in self.linears:
             linear.release()
+        for weight in self.network.model.parameters():
+            weight.data = weight.new_empty(0)
+        return_free_memory()
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
             self.loaders[name](weight)
+
+
+def _refill(weight: Tensor, shape: torch.Size, new: Tensor) -> None:
+    if weight.shape != shape:
+        weight.data = weight.new_empty(shape)
+    weight.copy_(new)

@@ -2,6 +2,7 @@
 #include "blocks.h"
 
 typedef struct { float *keys, *values; count_t length; } Pool;  // [slots, key heads, length, size]
+typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
 
 INLINE count_t place(Pool pool, Shape shape, count_t slot, count_t head, count_t index) {
     return ((slot * shape.key_heads + head) * pool.length + index) * shape.size;
@@ -23,45 +24,49 @@ static void attend_to_prompt(Block *block, Heads query, Pool pool, count_t slot,
     end_block(block, sums, out, log_totals);
 }
 
-// Carries on one query head's softmax, whose result so far is in `out`.
-INLINE void absorb_own(const float *query, const float *keys, const float *values, count_t count, const count_t size,
-                       float scale, int fetches, float *out, float *largest, float *total) {
-    float weights[CHUNK], most = *largest, sum = 0;
-    for (count_t key = 0; key < count; key++) {
-        float product = 0;
-#pragma omp simd reduction(+ : product)
-        for (count_t i = 0; i < size; i++) product += query[i] * keys[key * size + i];
-        for (count_t i = 0; fetches && i < size; i += 16) __builtin_prefetch(values + key * size + i, 0, 2);
-        weights[key] = product * scale, most = MAX(weights[key], most);
-    }
-#pragma omp simd reduction(+ : sum)
-    for (count_t key = 0; key < count; key++) sum += weights[key] = exponential(weights[key] - most);
-    float shrink = exponential(*largest - most), sums[size];
-    *largest = most, *total = *total * shrink + sum;
-    for (count_t i = 0; i < size; i++) sums[i] = out[i] * shrink;
-    for (count_t key = 0; key < count; key++) {
-#pragma omp simd
-        for (count_t i = 0; i < size; i++) sums[i] += weights[key] * values[key * size + i];
-        for (count_t i = 0; fetches && i < size; i += 16) __builtin_prefetch(keys + (count + key) * size + i, 0, 2);
-    }
-    memcpy(out, sums, sizeof sums);
+INLINE float dot(const float *left, const float *right, count_t size) {
+    vec sums = {0};
+    count_t i = 0;
+    for (; i + LANES <= size; i += LANES) sums += *(const vec *)(left + i) * *(const vec *)(right + i);
+    four fours = {0};
+    for (count_t lane = 0; lane < LANES; lane += 4) fours += *(four *)((float *)&sums + lane);
+    float sum = (fours[0] + fours[2]) + (fours[1] + fours[3]);
+    for (; i < size; i++) sum += left[i] * right[i];
+    return sum;
 }
 
-static void attend_to_own(Shape shape, Heads query, const float *keys, const float *values, count_t count, Heads out,
+// Carries on the softmax of one token's query heads, whose result so far is in `out`. They are too few for a block.
+static void attend_to_own(Shape shape, Heads query, const float *keys, const float *values, count_t length, Heads out,
                           float *largest) {
-    count_t size = shape.size;
-    float total[shape.group];
-    for (count_t head = 0; head < shape.group; head++) total[head] = 1;
-    for (count_t first = MAX(0, count - shape.window); first < count; first += CHUNK)
-        for (count_t head = 0; head < shape.group; head++) {
-#define ABSORB(size)                                                                                               \
-    absorb_own(query.data + head * query.head, keys + first * size, values + first * size, MIN(CHUNK, count - first), \
-               size, shape.scale, head == 0, out.data + head * out.head, largest + head, total + head)
-            if (size == 64) ABSORB(64);  // the usual sizes get unrolled loops
-            else if (size == 128) ABSORB(128);
-            else ABSORB(size);
+    count_t size = shape.size, group = shape.group, whole = size / PANEL * PANEL;
+    float total[group], weights[group][CHUNK];
+    for (count_t head = 0; head < group; head++) total[head] = 1;
+    for (count_t first = MAX(0, length - shape.window); first < length; first += CHUNK) {
+        count_t count = MIN(CHUNK, length - first);
+        for (count_t key = 0; key < count; key++) {
+            const float *row = keys + (first + key) * size;
+            for (count_t i = 0; i < size; i += 16) {
+                __builtin_prefetch(row + 8 * size + i);
+                __builtin_prefetch(values + (first + key) * size + i, 0, 2);
+            }
+            for (count_t head = 0; head < group; head++)
+                weights[head][key] = dot(query.data + head * query.head, row, size) * shape.scale;
         }
-    for (count_t head = 0; head < shape.group; head++)
+        for (count_t head = 0; head < group; head++) {
+            float most = largest[head], sum = 0, *own = weights[head], *sums = out.data + head * out.head;
+#pragma omp simd reduction(max : most)
+            for (count_t key = 0; key < count; key++) most = MAX(own[key], most);
+#pragma omp simd reduction(+ : sum)
+            for (count_t key = 0; key < count; key++) sum += own[key] = exponential(own[key] - most);
+            float shrink = exponential(largest[head] - most);
+            largest[head] = most, total[head] = total[head] * shrink + sum;
+            for (count_t i = 0; i < size; i++) sums[i] *= shrink;
+            for (count_t key = 0; whole < size && key < count; key++)
+                for (count_t i = whole; i < size; i++) sums[i] += own[key] * values[(first + key) * size + i];
+        }
+        multiply(group, whole, count, (Left){weights[0], CHUNK, 1}, values + first * size, size, out.data, out.head, 1);
+    }
+    for (count_t head = 0; head < group; head++)
         for (count_t i = 0; i < size; i++) out.data[head * out.head + i] /= total[head];
 }
 

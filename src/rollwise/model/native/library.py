@@ -26,6 +26,7 @@ ARGUMENTS = {
     "gated_backward": (17, 0),
     "rotate": (11, 1),
     "softmax": (4, 0),
+    "draw": (6, 0),
     "tree_attention": (20, 1),
     "tree_attention_backward": (29, 1),
     "cached_attention": (25, 1),

@@ -119,27 +119,3 @@ void rotate(ROWS(in), const float *cosines, const float *sines, ROWS(out), count
         CLOSE(out, row, width);
     }
 }
-
-// Overwrites logits with probabilities. `figures` gets each row's largest logit, log of the rest, and entropy.
-void softmax(float *logits, float *figures, count_t rows, count_t width) {
-#pragma omp parallel for if (rows * width > WORTH_THREADS)
-    for (count_t row = 0; row < rows; row++) {
-        float *values = logits + row * width, largest = -INFINITY;
-#pragma omp simd reduction(max : largest)
-        for (count_t i = 0; i < width; i++) largest = MAX(values[i], largest);
-        double total = 0, weighted = 0;
-        for (count_t first = 0; first < width; first += 512) {  // one float sum of so many would lose digits
-            float some = 0, some_weighted = 0;
-#pragma omp simd reduction(+ : some, some_weighted)
-            for (count_t i = first; i < MIN(first + 512, width); i++) {
-                float gap = values[i] - largest, odds = exponential(gap);
-                some += odds, some_weighted += odds * MAX(gap, -100.0f), values[i] = odds;
-            }
-            total += some, weighted += some_weighted;
-        }
-        float scale = 1 / total;
-#pragma omp simd
-        for (count_t i = 0; i < width; i++) values[i] *= scale;
-        figures[row] = largest, figures[rows + row] = log(total), figures[2 * rows + row] = log(total) - weighted / total;
-    }
-}

@@ -1,5 +1,6 @@
-"""The kernels of rows.c, with their backward passes."""
+"""The kernels of rows.c and logits.c, with their backward passes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ WEIGHT_PARTS = 16  # the most threads that share a norm's backward pass
 
 def normalise(rows: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
     out = torch.empty(rows.shape, dtype=dtype)
-    call("normalise", *as_rows(rows), weight.float(), *as_rows(out), *rows.shape, epsilon)
+    call("normalise", *as_rows(rows), weight.float().contiguous(), *as_rows(out), *rows.shape, epsilon)
     return out
 
 
@@ -27,7 +28,7 @@ class Normalise(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None, None]:
         rows, weight = ctx.saved_tensors
         d_rows, d_weight = rows.new_empty(rows.shape), torch.zeros(WEIGHT_PARTS, len(weight))
-        tensors = *as_rows(rows), weight.float(), *as_rows(d_out), *as_rows(d_rows), d_weight
+        tensors = *as_rows(rows), weight.float().contiguous(), *as_rows(d_out), *as_rows(d_rows), d_weight
         call("normalise_backward", *tensors, WEIGHT_PARTS, *rows.shape, ctx.epsilon)
         return d_rows, d_weight.sum(0), None, None
 
@@ -77,3 +78,12 @@ def softmax_(logits: Tensor) -> tuple[Tensor, ...]:
     figures = torch.empty(3, len(logits))
     call("softmax", logits, figures, *logits.shape)
     return figures.unbind()
+
+
+def draw(weights: Tensor, quantiles: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """The token at each row's quantile, and the row's sum, as columns."""
+    assert len(quantiles) == len(weights)
+    tokens, totals = torch.empty(len(weights), 1, dtype=torch.int64), torch.empty(len(weights), 1)
+    wanted = torch.tensor(quantiles, dtype=torch.float64)
+    call("draw", weights.float().contiguous(), wanted, tokens, totals, *weights.shape)
+    return tokens, totals
