@@ -37,6 +37,12 @@ def known_scores(group: Group, config: Config) -> list[Score]:
     ]
 
 
+def all_right(scores: Sequence[Score]) -> bool | None:
+    """True if all are right, False if all are wrong, and otherwise None."""
+    kinds = {score.right for score in scores}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
 def select(group: Group, config: Config) -> Selection:
     mode = config.sampling.truncated
     trains_cut_off = mode == "keep" or (mode == "auto" and config.reward.overlong is not None)

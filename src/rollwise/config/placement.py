@@ -76,7 +76,7 @@ def _server_faults(sampling: SamplingSettings) -> Iterator[str]:
         if re.search(r"[@?#]", url):  # not shown, as it may hold a secret
             yield (
                 f"sampling.urls.{place} has a user, a password or a query, which would be written to the run folder. "
-                f"Give the address alone, such as {_EXAMPLE_URL}."
+                f"Give the address alone, such as {_EXAMPLE_URL}, and a key in the variable VLLM_API_KEY."
             )
         elif not _is_url(url):
             yield (

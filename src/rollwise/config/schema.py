@@ -144,10 +144,10 @@ class SamplingSettings(Section):
     urls: list[str] = []
     """The vLLM servers, such as `[http://127.0.0.1:8000]`."""
     timeout_s: Positive = 600
-    """How long a vLLM server may take over one request."""
+    """How long a vLLM server may take over one request, or to come back once it is lost."""
     weights_dir: str | None = None
     """Where new weights are written for the vLLM servers, which must see it at the same path. With none, in the run
-    folder."""
+    folder, or a temporary one if there is none."""
 
 
 class BatchSettings(Section):

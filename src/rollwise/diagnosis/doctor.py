@@ -59,6 +59,8 @@ def _summary(case: Case, *, sound: bool) -> str:
             f"Over {len(score):,} steps the score went from {score.start.mean:.2f} to {score.end.mean:.2f} "
             f"({gain.mean:+.2f} ± {Z_95 * gain.stderr:.2f})"
         )
+    if case.history.series("groups/skipped").values.any():
+        text += ", as estimated with the skipped prompts included"
     if case.fall:
         text += f", falling from {case.fall.best:.2f} since step {case.fall.began}"
     if held_out and len(held_out) > 1:

@@ -74,6 +74,15 @@ def more_mistakes(config: Config) -> str:
     return _settings(config, {"sampling.temperature": max(1.0, config.sampling.temperature + 0.2)})
 
 
+def fewer_wasted_samples(config: Config) -> str:
+    """A sentence to add to a cause, or nothing. It is no remedy, as it saves time and leaves the fault."""
+    if config.batch.revisit_flat < 1 or config.batch.filter == "none" or not config.batch.min_std:
+        return ""
+    return (
+        " If the run passes over its prompts several times, batch.revisit_flat=0.1 wastes fewer samples on flat ones."
+    )
+
+
 def same_probabilities(config: Config, dtype: str) -> str:
     exact = {"sampling.top_p": 1.0, "sampling.top_k": 0} | ({"model.dtype": "float32"} if dtype != "float32" else {})
     correction = "token" if config.algorithm.correction == "none" else "token_mask"

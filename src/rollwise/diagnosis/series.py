@@ -11,6 +11,7 @@ from rollwise.diagnosis import thresholds
 from rollwise.diagnosis.thresholds import Limits
 from rollwise.errors import InputError
 from rollwise.records.format import Row
+from rollwise.records.progress import unbiased
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -126,11 +127,11 @@ class History:
         return sorted({name for row in self._rows for name in row})
 
     def column(self, name: str) -> Floats:
-        """One value for each row, NaN where it has none."""
+        """One value for each row, NaN where it has none. Where prompts were skipped, it is the estimate for all."""
         known = self._columns.get(name, np.empty(0))
         if len(known) < len(self._rows):
             try:
-                new = np.fromiter((row.get(name, math.nan) for row in self._rows[len(known) :]), np.float64)
+                new = np.fromiter((unbiased(row, name) for row in self._rows[len(known) :]), np.float64)
             except (TypeError, ValueError, OverflowError):
                 raise InputError(f"metrics.jsonl has a {name} that is not a number. Undo the edit to it.") from None
             known = self._columns[name] = np.concatenate([known, np.where(np.isfinite(new), new, np.nan)])
@@ -144,4 +145,6 @@ class History:
         return Series(steps[present], column[present], np.fmax(self.column("groups/generated")[present], 1))
 
     def group_share(self, name: str) -> Floats:
-        return self.column(name) / np.maximum(self.column("groups/generated"), 1)
+        sampled = self.column(name) / np.maximum(self.column("groups/generated"), 1)
+        estimate = self.column(name.replace("groups/", "all_prompts/"))
+        return np.where(np.isnan(self.column("groups/skipped")), sampled, estimate)

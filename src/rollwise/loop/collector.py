@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from rollwise.algorithm.selection import Selection, select
 from rollwise.config.schema import Config
@@ -10,6 +10,7 @@ from rollwise.episodes import Fate, Group
 from rollwise.learning.checkpoints import Position
 from rollwise.loop.prompt_queue import PromptQueue
 from rollwise.loop.rollouts import Pending, Rollouts, require_some_score, seed_of, training_options
+from rollwise.loop.turns import Turn, Turns
 from rollwise.tasks.data.prompts import PromptSet
 
 MEMORY = 0.7  # how much of the past steps' keep rate carries over to the next
@@ -21,6 +22,8 @@ class Batch:
 
     step: int
     selections: list[Selection] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)  # one for each selection
+    skipped: list[Turn] = field(default_factory=list)
 
     def count(self, *fates: Fate) -> int:
         return sum(selection.fate in fates for selection in self.selections)
@@ -37,15 +40,20 @@ class Collector:
         self.rollouts, self.prompts, self.config = rollouts, prompts, config
         self.queue = PromptQueue(position.next_serial, position.unsettled)
         self.recent_kept, self.recent_tried = position.recent_kept, position.recent_tried
-        self.pending: deque[Pending] = deque()
+        self.turns = Turns(prompts, config, position.flat_streaks)
+        self._first_unmeasured = self._first_undrawn = position.first_unmeasured
+        self.pending: deque[tuple[Pending, list[Turn]]] = deque()  # with the turns skipped before it, and its own
         self.filling = Batch(position.step + 1)
         self.ready: deque[Batch] = deque()
         self.in_waves = config.run.max_staleness == 0
+        if caveat := self.turns.caveat():
+            rollouts.notify(caveat)
 
     def work(self) -> bool:
         """Does a little. Returns False if all that is left is to wait."""
-        while self.pending and self.pending[0].done and self.filling.step <= self.config.run.steps:
-            self._admit(self.rollouts.result(self.pending.popleft()))
+        while self.pending and self.pending[0][0].done and self.filling.step <= self.config.run.steps:
+            pending, turns = self.pending.popleft()
+            self._admit(self.rollouts.result(pending), turns)
         # In waves, what shares a decoding step never depends on how quickly scores come, so a run repeats exactly.
         if not (self.in_waves and self.pending):
             for _ in range(self._wanted() - len(self.pending)):
@@ -56,10 +64,16 @@ class Collector:
         """Ends a step. Groups that the learner did not reach have their prompts queued again."""
         for serial in unreached:
             self.queue.put_back(serial)
-        batch = Batch(batch.step, [s.as_stale() if s.group.serial in unreached else s for s in batch.selections])
-        for selection in batch.selections:
+        batch = replace(
+            batch, selections=[s.as_stale() if s.group.serial in unreached else s for s in batch.selections]
+        )
+        for turn, selection in zip(batch.turns, batch.selections, strict=True):
+            self.turns.remember(turn, selection)
             if selection.fate is not Fate.STALE:
-                self.queue.settle(selection.group.serial)
+                self.queue.settle(turn.serial)
+        for turn in batch.skipped:
+            self.queue.settle(turn.serial)
+        self._first_unmeasured = max(self._first_unmeasured, *(turn.serial + 1 for turn in batch.turns))
         self.recent_kept = MEMORY * self.recent_kept + batch.count(Fate.TRAINED, Fate.STALE)
         self.recent_tried = MEMORY * self.recent_tried + len(batch.selections)
         return batch
@@ -72,6 +86,8 @@ class Collector:
             recent_kept=self.recent_kept,
             recent_tried=self.recent_tried,
             empty_steps=empty_steps,
+            first_unmeasured=self._first_unmeasured,
+            flat_streaks=self.turns.streaks,
         )
 
     def _wanted(self) -> int:
@@ -84,13 +100,19 @@ class Collector:
         return min(math.floor(missing / keep_rate + 0.5), open_steps * settings.tries - batch.tried)
 
     def _issue(self) -> None:
-        serial, sampling, run_seed = self.queue.take(), self.config.sampling, self.config.run.seed
+        sampling, version = self.config.sampling, self.rollouts.sampler.version
+        turns: list[Turn] = []
+        while not (turns and turns[-1].sampled):
+            serial = self.queue.take()
+            turns.append(self.turns.draw(serial, version, again=serial < self._first_undrawn))
+            self._first_undrawn = max(self._first_undrawn, serial + 1)
+        prompt = self.prompts[turns[-1].index]
         # With the version, a prompt that was queued again draws afresh.
-        seed = seed_of(run_seed, serial, self.rollouts.sampler.version)
-        prompt = self.prompts.at(serial, run_seed)
-        self.pending.append(self.rollouts.start(serial, prompt, sampling.group_size, training_options(sampling), seed))
+        seed = seed_of(self.config.run.seed, serial, version)
+        pending = self.rollouts.start(serial, prompt, sampling.group_size, training_options(sampling), seed)
+        self.pending.append((pending, turns))
 
-    def _admit(self, group: Group) -> None:
+    def _admit(self, group: Group, turns: list[Turn]) -> None:
         batch, settings = self.filling, self.config.batch
         selection = select(group, self.config)
         too_old = batch.step - 1 - group.oldest_version > self.config.run.max_staleness
@@ -98,6 +120,8 @@ class Collector:
             selection = selection.as_stale()
             self.queue.put_back(group.serial)
         batch.selections.append(selection)
+        batch.turns.append(turns[-1])
+        batch.skipped += turns[:-1]
 
         complete = batch.count(Fate.TRAINED) == settings.groups or batch.tried >= settings.tries
         if complete and not (self.in_waves and self.pending):  # the rest of a wave can serve no later step

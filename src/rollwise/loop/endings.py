@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rollwise.config.schema import Config
 from rollwise.diagnosis.remedies import more_room
+from rollwise.diagnosis.series import History
 from rollwise.episodes import Stop
 from rollwise.records.format import Row
 
@@ -22,9 +23,10 @@ def finished(step: int) -> Ending:
 
 def starved(rows: Sequence[Row], config: Config) -> Ending:
     """After `rows`, none of which had a group to train on."""
+    history = History(rows)
 
     def share(name: str) -> float:
-        return sum(row[f"groups/{name}"] for row in rows) / sum(row["groups/generated"] for row in rows)
+        return history.series(history.group_share(f"groups/{name}")).share
 
     right, wrong, cut_off, failed = map(share, ("right", "wrong", "cut_off", "failed"))
     facts = (
@@ -34,7 +36,7 @@ def starved(rows: Sequence[Row], config: Config) -> Ending:
     if cut_off >= 0.5:
         stop = max((each for each in Stop if each.cut_off), key=lambda each: rows[-1].get(f"stop/{each}", 0))
         return Ending(False, f"{facts} The answers are cut off: try {more_room(config, stop)}.")
-    if (empty := rows[-1]["empty/share"]) >= 0.5:
+    if (empty := history.column("empty/share")[-1]) >= 0.5:
         return Ending(False, f"{facts} {empty:.0%} of answers are blank: check what the reward gives a blank answer.")
     if failed >= 0.5:
         return Ending(False, f"{facts} Scoring failed on {failed:.0%}: fix the reward function.")

@@ -4,6 +4,7 @@ import sys
 from typing import TextIO
 
 from rollwise.records.format import Row
+from rollwise.records.progress import progress_curve
 from rollwise.text import plain
 
 
@@ -32,9 +33,10 @@ class Listener:
 
 
 def describe_step(row: Row) -> str:
-    score = f"{row['score/generated']:.3f}" if "score/generated" in row else "none"
+    score = f"{scores[0]:.3f}" if (scores := progress_curve([row])) else "none"
+    skipped = f"skipped {row['groups/skipped']:.0f}  " if "groups/skipped" in row else ""
     return (
-        f"score {score}  groups {row['groups/trained']:.0f}/{row['groups/generated']:.0f}  "
+        f"score {score}  groups {row['groups/trained']:.0f}/{row['groups/generated']:.0f}  {skipped}"
         f"length {row['length/mean']:.0f}  cut off {row['truncated/share']:.0%}  {row['time/step']:.1f} s"
     )
 

@@ -21,5 +21,5 @@ class PromptQueue:
         heapq.heappush(self._returned, serial)
 
     def settle(self, serial: int) -> None:
-        """Its group was trained on, or turned down by the filter, in a step that has ended."""
+        """It was skipped, or its group was trained on or turned down by the filter, in a step that has ended."""
         self.unsettled.remove(serial)

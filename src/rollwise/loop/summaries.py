@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from rollwise.algorithm.lessons import Lesson, by_group
-from rollwise.algorithm.selection import Selection, known_scores
+from rollwise.algorithm.selection import Selection, all_right, known_scores
 from rollwise.config.schema import Config
 from rollwise.diagnosis.statistics import mean_interval
 from rollwise.episodes import Episode, Failure, Fate, Grade, Group, Stop
 from rollwise.loop.collector import Batch
+from rollwise.loop.estimates import over_all_prompts
 from rollwise.records.format import EpisodeRecord, GroupRecord, Row
 
 
@@ -33,14 +34,14 @@ def batch_metrics(batch: Batch, lessons: Sequence[Lesson], config: Config, by_so
             values["advantage/worst_positive"].append(lesson.score == lowest and lesson.advantage > 0)
 
     groups = [selection.group for selection in batch.selections]
-    outcomes = [{score.right for score in known_scores(group, config)} for group in groups]
+    outcomes = [all_right(known_scores(group, config)) for group in groups]
     row: Row = {"step": batch.step} | {name: fmean(each) for name, each in sorted(values.items())}
     row |= {
         "length/max": max(values["length/mean"]),
         "groups/generated": len(groups),
         **{f"groups/{fate}": batch.count(fate) for fate in Fate},
-        "groups/right": outcomes.count({True}),
-        "groups/wrong": outcomes.count({False}),
+        "groups/right": outcomes.count(True),
+        "groups/wrong": outcomes.count(False),
         "tokens/generated": sum(values["length/mean"]),
         "tokens/trained": sum(lesson.episode.length for lesson in lessons),
     }
@@ -48,7 +49,35 @@ def batch_metrics(batch: Batch, lessons: Sequence[Lesson], config: Config, by_so
         row["score/stderr"] = mean_interval(means).stderr
     if lessons:
         row["staleness/max"] = batch.step - 1 - min(lesson.episode.versions[0] for lesson in lessons)
+    if config.batch.revisit_flat < 1:
+        row["groups/skipped"] = len(batch.skipped)
+        figures = zip(batch.turns, map(_group_figures, batch.selections, outcomes), strict=True)
+        sampled = [(turn, seen) for turn, seen in figures if not turn.again]
+        skipped = [turn for turn in batch.skipped if not turn.again]
+        if len(sampled) + len(skipped) >= config.batch.groups:
+            row |= over_all_prompts(sampled, skipped, by_source)
     return row
+
+
+def _group_figures(selection: Selection, right: bool | None) -> Row:
+    group, size = selection.group, len(selection.group.episodes)
+    finished = [
+        grade.score.total
+        for episode, grade in zip(group.episodes, group.grades, strict=True)
+        if isinstance(grade, Grade) and not episode.stop.cut_off
+    ]
+    figures = {
+        "finished_score": sum(finished) / size,
+        "finished_share": len(finished) / size,
+        "truncated": fmean(episode.stop.cut_off for episode in group.episodes),
+        "empty": fmean(map(_is_blank, group.episodes)),
+        "flat": selection.fate is Fate.FLAT,
+        "cut_off": selection.fate is Fate.CUT_OFF,
+        "failed": selection.fate is Fate.FAILED,
+        "right": right is True,
+        "wrong": right is False,
+    }
+    return figures | ({"score": fmean(scores)} if (scores := scores_of(group)) else {})
 
 
 def _generated(episode: Episode, grade: Grade | Failure, fate: Fate, source: str | None) -> Iterable[tuple[str, float]]:
@@ -57,7 +86,7 @@ def _generated(episode: Episode, grade: Grade | Failure, fate: Fate, source: str
         yield "turns/mean", sum(message["role"] == "assistant" for message in episode.messages)
         yield from ((f"stop/{limit}", episode.stop is limit) for limit in Stop if limit.cut_off)
     yield "truncated/share", episode.stop.cut_off
-    yield "empty/share", not _transcript(episode).strip()
+    yield "empty/share", _is_blank(episode)
     yield "failed/share", isinstance(grade, Failure)
     yield from ((f"episodes/{each}", each is fate) for each in Fate)
     if isinstance(grade, Grade):
@@ -101,6 +130,10 @@ def _group_record(step: int, selection: Selection, taught: dict[tuple[int, int],
     if prompt.answer is not None:
         result["answer"] = str(prompt.answer)
     return result
+
+
+def _is_blank(episode: Episode) -> bool:
+    return not _transcript(episode).strip()
 
 
 def _transcript(episode: Episode) -> str:

@@ -16,6 +16,7 @@ from rollwise.records.format import HEADER_KEY, GroupRecord, Header, Row, RunPat
 from rollwise.records.reading import Run, numbered_steps, open_run, read_lines
 
 LOCK = ".rollwise-lock"
+SAMPLER_WEIGHTS = "sampler-weights-"  # begins the names of the folders that vLLM servers load from
 
 
 @contextmanager
@@ -42,7 +43,8 @@ def claim(root: Path) -> Iterator[Run | None]:
 
 
 def _earlier_run(root: Path) -> Run | None:
-    if not root.exists() or all(path.name in (LOCK, f"{PARTIAL}config.yaml") for path in root.iterdir()):
+    before_config = (LOCK, f"{PARTIAL}config.yaml", SAMPLER_WEIGHTS)  # what a run that was killed at start-up leaves
+    if not root.exists() or all(path.name.startswith(before_config) for path in root.iterdir()):
         return None
     try:
         return open_run(root)

@@ -95,7 +95,8 @@ def saturated(case: Case) -> Finding | None:
         "saturated",
         int(score.steps[0]),
         f"The score starts at {score.start.mean:.2f}, and in {right:.0%} of groups every answer is right.",
-        "The model has mastered this task already, so it has little to learn. Harder prompts are the real fix.",
+        "The model has mastered this task already, so it has little to learn. Harder prompts are the real fix."
+        + remedies.fewer_wasted_samples(case.config),
         remedies.more_mistakes(case.config),
     )
 
@@ -111,7 +112,8 @@ def too_hard(case: Case) -> Finding | None:
         spell.began,
         f"The score is {case.score.end.mean:.2f}, and in {case.wrong.end.share:.0%} of groups every answer is wrong.",
         "A group teaches only if some answer in it is better. Check that the reward accepts a right answer as the "
-        "model writes it; if it does, use easier prompts or a stronger model.",
+        "model writes it; if it does, use easier prompts or a stronger model."
+        + remedies.fewer_wasted_samples(case.config),
         remedies.more_tries(case.config),
     )
 
@@ -128,7 +130,7 @@ def flat_groups(case: Case) -> Finding | None:
         f"In {spell.level:.0%} of groups every answer has the same score "
         f"({case.right.end.share:.0%} are all right, and {case.wrong.end.share:.0%} all wrong).",
         "Such groups give no gradient. The answers to a prompt vary too little, prompts are either trivial or out of "
-        "reach, or the reward does not tell answers apart.",
+        "reach, or the reward does not tell answers apart." + remedies.fewer_wasted_samples(case.config),
         remedies.more_variety(case.config),
     )
 

@@ -13,6 +13,7 @@ from rollwise.diagnosis.rollouts import shortened
 from rollwise.diagnosis.series import Floats, History, Series
 from rollwise.diagnosis.statistics import Z_95
 from rollwise.episodes import Fate
+from rollwise.records.progress import estimate_of
 from rollwise.records.reading import Run
 
 _PLOTTED = (
@@ -24,6 +25,7 @@ _PLOTTED = (
     "empty/share",
     "failed/share",
     "groups/generated",
+    "groups/skipped",
     "advantage/worst_positive",
     "grad_norm",
     "update_norm",
@@ -39,14 +41,18 @@ _MAX_SETTING_CHARACTERS = 200
 
 
 def plot_data(case: Case, points: int) -> dict[str, Any]:
-    history = case.history
-    own = [name for name in history.names() if name.startswith(("function/", "source/"))][:_MAX_OWN_METRICS]
+    history, names = case.history, case.history.names()
+    own = [name for name in names if name.startswith(("function/", "source/"))][:_MAX_OWN_METRICS]
     metrics = {name: history.series(name) for name in (*_PLOTTED, *own)}
     fates = {fate.value: history.series(f"episodes/{fate}") for fate in Fate}
     return {
         "score": _score(case.score, points) if case.score else None,
         "heldOut": _held_out(history, points),
-        "metrics": {name: _with_range(series, points) for name, series in metrics.items() if series.values.any()},
+        "metrics": {
+            estimate if (estimate := estimate_of(name)) in names else name: _with_range(series, points)
+            for name, series in metrics.items()
+            if series.values.any()
+        },
         "fates": {
             fate: _line(series, points) | {"share": series.share} for fate, series in fates.items() if len(series)
         },

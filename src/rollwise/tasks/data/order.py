@@ -12,6 +12,9 @@ class Order:
     def __init__(self, sizes: Sequence[int], weights: Sequence[float]) -> None:
         self._sizes = sizes
         exact = [Fraction(str(weight)) for weight in weights]
+        self.turns_before_repeat = int(
+            min(size * sum(exact) / each for size, each in zip(sizes, exact, strict=True)) if sizes else 0
+        )
         self._shares = [weight / sum(exact[source:]) for source, weight in enumerate(exact)]
         # A run looks back across the start of an epoch when it queues a prompt again.
         self._shuffled = [lru_cache(maxsize=2)(_shuffle) for _ in sizes]

@@ -55,10 +55,21 @@ class PromptSet:
 
     def at(self, serial: int, seed: int) -> Prompt:
         """The prompt at this place in a run's endless order."""
+        return self[self.index_at(serial, seed)]
+
+    def index_at(self, serial: int, seed: int) -> int:
         if not self._parts:
             raise InputError(NO_DATA)
         number, position = self._order.at(serial, seed)
-        return self[self._starts[number] + position]
+        return self._starts[number] + position
+
+    def source_of(self, index: int) -> str:
+        return self._locate(index)[0].name
+
+    @property
+    def turns_before_repeat(self) -> int:
+        """How far into a run's order some source begins its second pass."""
+        return self._order.turns_before_repeat
 
     def size_bounds(self) -> Indexes:
         """For each prompt, at least the UTF-8 bytes of its text plus 64 for each message."""
