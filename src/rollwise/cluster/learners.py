@@ -33,8 +33,8 @@ class ShardedLearner:
         self.broken: Exception | None = None  # a rank is dead, or waits for one that will never come
 
     def join(self, device: str) -> None:
-        address = result_of(self.ranks[0].listen.remote(), "Learner 0")
-        self.wait([rank.join.remote(address, index, len(self.ranks), device) for index, rank in enumerate(self.ranks)])
+        meeting = result_of(self.ranks[0].arrange.remote(), "Learner 0")
+        self.wait([rank.join.remote(meeting, index, len(self.ranks), device) for index, rank in enumerate(self.ranks)])
 
     def learn(self, lessons: Sequence[Lesson], step: int, brake: Brake) -> Learned:
         told = {(False, False)}

@@ -48,13 +48,13 @@ class _AgreedBrake:
 class Rank(Worker):
     listener: socket.socket | None = None
 
-    def listen(self) -> tuple[str, int]:
-        self.listener = rendezvous.listen()
-        return self.listener.getsockname()[:2]  # type: ignore[no-any-return]
+    def arrange(self) -> rendezvous.Meeting:
+        meeting, self.listener = rendezvous.arrange()
+        return meeting
 
-    def join(self, address: tuple[str, int], rank: int, size: int, device: str) -> None:
+    def join(self, meeting: rendezvous.Meeting, rank: int, size: int, device: str) -> None:
         self._take_threads()
-        rendezvous.join(address, self.listener, rank, size, device)
+        rendezvous.join(meeting, self.listener, rank, size, device)
 
     def run(self, function: Callable[[], Value]) -> Value:
         """For what depends on this rank's machine."""

@@ -1,9 +1,10 @@
 """How the learner ranks find each other. They listen only on the address that Ray uses."""
 
 import os
+import secrets
 import socket
-from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import ray
@@ -11,21 +12,27 @@ import torch.distributed as dist
 
 COLLECTIVE_TIME = timedelta(minutes=30)
 
+Meeting = Path | tuple[str, int]  # a file, or rank 0's host and port
 
-def listen() -> socket.socket:
+
+def arrange() -> tuple[Meeting, socket.socket | None]:
+    """On rank 0. A Ray on loopback has one machine, so a file will do, and no name server is asked."""
     host = ray.util.get_node_ip_address()
-    if host == "127.0.0.1":  # torch would ask a name server for the name of its IPv6 form
-        with suppress(OSError):
-            return socket.create_server(("::1", 0), family=socket.AF_INET6)
-    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    if host == "127.0.0.1":
+        return Path(ray.get_runtime_context().get_temp_dir(), f"ranks-{secrets.token_hex(8)}"), None
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    return (host, listener.getsockname()[1]), listener
 
 
-def join(address: tuple[str, int], listener: socket.socket | None, rank: int, size: int, device: str) -> None:
-    """Rank 0 has the `listener`."""
+def join(meeting: Meeting, listener: socket.socket | None, rank: int, size: int, device: str) -> None:
     host = ray.util.get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    store = dist.TCPStore(*address, size, rank == 0, master_listen_fd=listener.detach() if listener else None)
+    store: dist.Store
+    if isinstance(meeting, Path):
+        store = dist.FileStore(str(meeting), size)
+    else:
+        store = dist.TCPStore(*meeting, size, rank == 0, master_listen_fd=listener.detach() if listener else None)
     backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIME)

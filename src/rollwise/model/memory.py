@@ -149,7 +149,7 @@ def plan_devices(
         learning = [sizes for device, sizes in plans.items() if device.learners]
         return Sizes(
             cache_tokens=min((sizes.cache_tokens for device, sizes in plans.items() if device.samplers), default=0),
-            micro_batch_tokens=min(sizes.micro_batch_tokens for sizes in learning),
+            micro_batch_tokens=min((sizes.micro_batch_tokens for sizes in learning), default=0),
             recompute=any(sizes.recompute for sizes in learning),
             frugal=frugal,
         )
