@@ -1,7 +1,7 @@
 """Compares a server's log-probs with the learner's, on a few short texts."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import fmean
 
@@ -15,13 +15,13 @@ from rollwise.sampling.vllm.releases import Release
 from rollwise.sampling.vllm.server import Server
 
 OPENINGS = ("Today a boy", "Which is larger, 17 or 42?", "def total(rows):", "Step 1:")
-TOKENS = 24  # after each
+TOKENS = 16  # after each
 DRAWN_FROM = Distribution(temperature=0.7)
 
 # The mean gap between log-probs that rounding may explain.
 TOLERANCE_FLOAT32, TOLERANCE_16_BITS = 0.002, 0.15
-CONCLUSIVE = 4  # tolerances by which the weights must move before a part of them left stale would show
-LEAST_GAP = 1e-4
+# In float32 the gap found at start-up narrows that, enough to show one stale layer after one step.
+LEAST_TOLERANCE, TIMES_FIRST_GAP = 1e-4, 10
 
 LogProbs = list[list[float]]
 
@@ -33,14 +33,15 @@ class Expected:
     episodes: list[Episode]
     now: LogProbs
     untrained: LogProbs
+    first_gap: float  # between the learner and the servers, at start-up
 
     @classmethod
-    def of(cls, episodes: list[Episode], weights: Weights) -> "Expected":
+    def of(cls, episodes: list[Episode], weights: Weights, first_gap: float) -> "Expected":
         logprobs = weights.logprobs(episodes, Distribution())
-        return cls(episodes, logprobs, logprobs)
+        return cls(episodes, logprobs, logprobs, first_gap)
 
     def after(self, weights: Weights) -> "Expected":
-        return Expected(self.episodes, weights.logprobs(self.episodes, Distribution()), self.untrained)
+        return replace(self, now=weights.logprobs(self.episodes, Distribution()))
 
 
 async def require_processed(server: Server, release: Release) -> None:
@@ -72,22 +73,26 @@ def require_same_model(server: Server, episodes: list[Episode], weights: Weights
         raise ServerError(wrong + "it writes tokens that this model does not have.")
     gap = _gap([list(episode.logprobs) for episode in episodes], weights.logprobs(episodes, DRAWN_FROM))
     if not gap <= _tolerance(server):
-        raise ServerError(wrong + _differ(gap, server))
+        raise ServerError(wrong + _differ(gap, _tolerance(server)))
     return gap
 
 
-async def require_fresh(server: Server, release: Release, expected: Expected) -> bool:
-    """Returns whether the weights have moved enough for passing to prove that updates arrive."""
+async def require_fresh(server: Server, release: Release, expected: Expected) -> None:
     score = server.generation(release).score
-    got = await asyncio.gather(*(score(episode.prompt_ids, episode.token_ids) for episode in expected.episodes))
+    got = []
+    for episode in expected.episodes:
+        prompt, tokens = episode.prompt_ids, episode.token_ids
+        got.append(await asyncio.gather(*(score(prompt + tokens[:at], token) for at, token in enumerate(tokens))))
     gap = _gap(got, expected.now)
     wrong = f"The vLLM server at {server.url} did not take the new weights properly: "
     # This shows changes far smaller than the tolerance.
-    if gap > max(2 * _gap(got, expected.untrained), LEAST_GAP):
+    if gap > max(2 * _gap(got, expected.untrained), LEAST_TOLERANCE):
         raise ServerError(f"{wrong}its log-probs are {gap:.2g} from the learner's, and nearer the untrained model's.")
-    if not gap <= _tolerance(server):
-        raise ServerError(wrong + _differ(gap, server))
-    return _gap(expected.now, expected.untrained) > CONCLUSIVE * _tolerance(server)
+    if (tolerance := _tolerance(server)) == TOLERANCE_FLOAT32:
+        tolerance = min(tolerance, max(TIMES_FIRST_GAP * expected.first_gap, LEAST_TOLERANCE))
+    tolerance *= 1 + _gap(expected.now, expected.untrained)  # tokens that have become unlikely are rounded more
+    if not gap <= tolerance:
+        raise ServerError(wrong + _differ(gap, tolerance))
 
 
 def _tolerance(server: Server) -> float:
@@ -98,5 +103,5 @@ def _gap(first: LogProbs, second: LogProbs) -> float:
     return fmean(abs(one - other) for one, other in zip(chain(*first), chain(*second), strict=True))
 
 
-def _differ(gap: float, server: Server) -> str:
-    return f"its log-probs are {gap:.2g} from the learner's on average, and rounding explains {_tolerance(server):g}."
+def _differ(gap: float, tolerance: float) -> str:
+    return f"its log-probs are {gap:.2g} from the learner's on average, and rounding explains {tolerance:.2g}."

@@ -52,6 +52,8 @@ class Connection:
             ) from None
         except httpx.HTTPError as error:
             raise UnavailableError(f"{where} cannot be reached: {_brief(str(error) or repr(error))}") from None
+        except (ImportError, httpx.InvalidURL) as error:  # such as a SOCKS proxy that the environment names
+            raise ServerError(f"{where} cannot be reached: {_brief(str(error))}") from None
         if response.is_success:
             return response
         status = response.status_code

@@ -30,13 +30,19 @@ class Fleet:
     ) -> None:
         self.servers, self.background, self.shelf, self.notify = list(servers), background, shelf, notify
         self.release, self.expected = release, expected
-        self._holding = dict.fromkeys(servers, release)
-        self._preparing: dict[Server, Future[Release]] = {}
+        self._given = dict.fromkeys(servers, release)  # what each holds, or is being prepared with
+        self._preparing: dict[Server, Future[None]] = {}
         self._lost: set[Server] = set()
-        self._proven: set[Server] = set()  # updates are known to reach them, so they are checked no more
+        self._unchecked: set[Server] = set()
+        self._updates = 0
 
     def publish(self, weights: Weights) -> None:
+        self._tidy()
         self.release, self.expected = self.shelf.trained(weights.write), self.expected.after(weights)
+        self._updates += 1
+        # At 1, 2, 4, 8 and so on, as early updates may be too small for a fault to show.
+        if self._updates.bit_count() == 1:
+            self._unchecked.update(self.servers)
 
     def ready(self) -> list[Server]:
         """Those that hold the newest weights. None while a healthy one is loading, or the first would get all work."""
@@ -44,7 +50,8 @@ class Fleet:
             if server in self._preparing and self._preparing[server].done():
                 self._finish_preparing(server)
         for server in self.servers:
-            if server not in self._preparing and self._holding.get(server) is not self.release:
+            if server not in self._preparing and (self._given[server] is not self.release or server in self._lost):
+                self._given[server] = self.release
                 self._preparing[server] = self.background.start(self._prepare(server, self.release, self.expected))
         if any(server not in self._lost for server in self._preparing):
             return []
@@ -56,7 +63,6 @@ class Fleet:
 
     def lose(self, server: Server, error: UnavailableError) -> None:
         if server in self.servers and server not in self._preparing:
-            self._holding.pop(server, None)
             self._note_lost(server, error)
 
     def _note_lost(self, server: Server, error: UnavailableError) -> None:
@@ -66,26 +72,26 @@ class Fleet:
 
     def _finish_preparing(self, server: Server) -> None:
         try:
-            self._holding[server] = self._preparing.pop(server).result()
+            self._preparing.pop(server).result()
         except UnavailableError as error:
             if len(self.servers) == 1:
                 raise RunError(f"{error} Start it again, and then run the same command.") from None
             self.servers.remove(server)
             self.notify(f"{error} Going on without it.")
         self._lost.discard(server)
-        # A server that was given up on may yet be reading, but it is not used again.
-        if not any(other.loading for other in self.servers) and not self._preparing:
-            self.shelf.keep_only(self.release)
+        self._tidy()
 
-    async def _prepare(self, server: Server, release: Release, expected: Expected) -> Release:
+    def _tidy(self) -> None:
+        self.shelf.keep_only([self.release, *(self._given[server] for server in self.servers)])
+
+    async def _prepare(self, server: Server, release: Release, expected: Expected) -> None:
         deadline = None
         while True:
             if server in self._lost:
                 deadline = deadline or time.monotonic() + server.connection.timeout_s
                 await asyncio.sleep(min(RETRY_S, server.connection.timeout_s / 4))
             try:
-                await self._bring_up_to_date(server, release, expected)
-                return release
+                return await self._bring_up_to_date(server, release, expected)
             except UnavailableError as error:
                 self._note_lost(server, error)
                 if deadline and time.monotonic() > deadline:
@@ -96,13 +102,13 @@ class Fleet:
         if label and label.shelf != release.label.shelf:
             raise RunError(f"Another run has taken over the vLLM server at {server.url}. Give each run its own.")
         if label is None:  # it was restarted, perhaps with other flags
-            self._proven.discard(server)
+            self._unchecked.add(server)
             await server.inspect()
         if label == release.label and await server.adapters() == [release.adapter_name] * bool(release.adapter):
             await server.resume()
         else:
             await server.install(release)
-        if server not in self._proven:
+        if server in self._unchecked:
             await require_processed(server, release)
-            if await require_fresh(server, release, expected):
-                self._proven.add(server)
+            await require_fresh(server, release, expected)
+            self._unchecked.discard(server)

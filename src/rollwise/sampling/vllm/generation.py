@@ -1,6 +1,5 @@
 """Asks a server for tokens and log-probs, with ids in and ids out."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +27,7 @@ class Generation:
     connection: Connection
     adapter: str | None
 
-    async def sample(self, ids: Ids, options: Options, ends: frozenset[int], seed: int) -> Piece:
+    async def sample(self, ids: Ids, options: Options, ends: frozenset[int], seed: int | None) -> Piece:
         parameters = _parameters(options.distribution, options.max_new_tokens) | {
             "seed": seed,
             "stop_token_ids": sorted(ends),
@@ -42,15 +41,16 @@ class Generation:
             }
         return await self.connection.read("POST", PATH, _piece, self._body(ids, parameters))
 
-    async def score(self, prompt: Ids, tokens: Ids) -> list[float]:
-        """The log-probs of given tokens, at temperature 1."""
+    async def score(self, ids: Ids, token: int) -> float:
+        """The log-prob of `token` coming next. `prompt_logprobs` would kill a CPU server that takes adapters."""
 
-        def parse(answer: Any) -> list[float]:
-            places = zip(answer["prompt_logprobs"][len(prompt) :], tokens, strict=True)
-            return [float(place[str(token)]["logprob"]) for place, token in places]
+        def parse(answer: Any) -> float:
+            listed = answer["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+            return {each["token_id"]: float(each["logprob"]) for each in listed}[token]
 
-        body = self._body(prompt + tokens, _parameters(Distribution(), 1) | {"prompt_logprobs": 0})
-        return await self.connection.read("POST", PATH, parse, body)
+        # It lists as many as it was asked for, but begins with the token that it sampled.
+        parameters = _parameters(Distribution(), 1) | {"logprobs": 2, "logprob_token_ids": [token, token]}
+        return await self.connection.read("POST", PATH, parse, self._body(ids, parameters))
 
     async def gives_processed_logprobs(self) -> bool:
         """Top-k of 1 leaves one token certain and the next impossible, in any dtype. A tie may spoil one place."""
@@ -64,7 +64,7 @@ class Generation:
         body = self._body((0,), _parameters(Distribution(top_k=1), 4) | {"logprobs": 2})
         return await self.connection.read("POST", PATH, parse, body)
 
-    def _body(self, ids: Sequence[int], parameters: dict[str, Any]) -> dict[str, Any]:
+    def _body(self, ids: Ids, parameters: dict[str, Any]) -> dict[str, Any]:
         return {"token_ids": ids, "sampling_params": parameters, "model": self.adapter}
 
 

@@ -20,6 +20,7 @@ class Launched:
     dtype: str | None = None
     sequences: int = 256  # that it decodes at once
     lora_rank: int = LORA_RANKS[-1]  # the largest that it takes
+    takes_seeds: bool = True  # on a CPU, a seeded request whose prompt is read in chunks kills it
 
 
 async def ask_how_launched(connection: Connection) -> Launched:
@@ -27,12 +28,14 @@ async def ask_how_launched(connection: Connection) -> Launched:
 
     def with_settings(answer: Any) -> Launched:
         settings = answer["vllm_config"]
+        scheduler = settings["scheduler_config"]
         return Launched(
             source,
             context,
             settings["model_config"]["dtype"].removeprefix("torch."),
-            settings["scheduler_config"]["max_num_seqs"] * settings["parallel_config"]["data_parallel_size"],
+            scheduler["max_num_seqs"] * settings["parallel_config"]["data_parallel_size"],
             settings["lora_config"]["max_lora_rank"] if settings["lora_config"] else 0,
+            settings["device_config"]["device_type"] != "cpu" or not scheduler["enable_chunked_prefill"],
         )
 
     try:

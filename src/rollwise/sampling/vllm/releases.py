@@ -5,7 +5,6 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +13,9 @@ from filelock import FileLock, Timeout
 from rollwise.config.schema import Config
 from rollwise.errors import InputError
 from rollwise.records.files import replacing
+from rollwise.records.writing import SAMPLER_WEIGHTS
 
-FOLDER, LOCK = "sampler-weights-", "rollwise.lock"
+LOCK = "rollwise.lock"
 MARK, UNTRAINED = "rollwise", "untrained"
 
 
@@ -47,7 +47,7 @@ class Release:
     @property
     def adapter_name(self) -> str | None:
         """Never used twice, as vLLM knows adapters and what it cached for them by name."""
-        return self.adapter and f"{MARK}-{self.label.shelf.name}-{self.label.number}"
+        return f"{self.label.shelf.name}-{self.label.number}" if self.adapter else None
 
 
 class Shelf:
@@ -58,10 +58,10 @@ class Shelf:
         self.digest = hashlib.sha256(repr((model.name, model.revision, model.overrides)).encode()).hexdigest()[:12]
         self._has_adapter = model.lora is not None
         parent = _parent(config)
-        self.folder = parent / f"{FOLDER}{secrets.token_hex(4)}"
+        self.folder = parent / f"{SAMPLER_WEIGHTS}{secrets.token_hex(4)}"
         self._lock = FileLock(self.folder / LOCK, timeout=0, thread_local=False)
         try:
-            for left in parent.glob(f"{FOLDER}*/{LOCK}"):
+            for left in parent.glob(f"{SAMPLER_WEIGHTS}*/{LOCK}"):
                 if not is_in_use(left.parent):  # its run was killed
                     shutil.rmtree(left.parent, ignore_errors=True)
             self.folder.mkdir(parents=True)
@@ -79,9 +79,10 @@ class Shelf:
             return Release(Label(UNTRAINED, str(self._count), self.folder), adapter=self._put(write))
         return Release(Label(self.digest, str(self._count), self.folder), model=self._put(write))
 
-    def keep_only(self, release: Release) -> None:
-        for path in self.folder.iterdir():
-            if path.is_dir() and path not in (release.model, release.adapter):
+    def keep_only(self, releases: list[Release]) -> None:
+        needed = {path for release in releases for path in (release.model, release.adapter)}
+        for path in self.folder.glob("[0-9]*"):
+            if path not in needed:
                 shutil.rmtree(path, ignore_errors=True)
 
     def close(self, delete: bool) -> None:
@@ -97,13 +98,12 @@ class Shelf:
 
 
 def is_in_use(shelf: Path) -> bool:
-    with suppress(OSError):
-        try:
-            if (shelf / LOCK).is_file():
-                with FileLock(shelf / LOCK, timeout=0):
-                    pass
-        except Timeout:
-            return True
+    try:
+        if (shelf / LOCK).is_file():
+            with FileLock(shelf / LOCK, timeout=0):
+                pass
+    except OSError as error:
+        return isinstance(error, Timeout)
     return False
 
 

@@ -6,6 +6,8 @@ from collections import Counter
 from rollwise.model.packing import Ids
 from rollwise.sampling.vllm.server import Server
 
+ENOUGH_FILES = 2**16
+
 
 class Router:
     def __init__(self, servers: list[Server], group_size: int) -> None:
@@ -38,9 +40,11 @@ class Router:
 
 
 def _raise_file_limit() -> int:
-    soft, hard = (2**16 if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE))
-    try:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    except (OSError, ValueError):
-        return soft
-    return hard
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = ENOUGH_FILES if hard == resource.RLIM_INFINITY else min(hard, ENOUGH_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        except (OSError, ValueError):
+            return soft
+    return wanted

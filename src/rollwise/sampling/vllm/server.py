@@ -5,11 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollwise.model.packing import Ids
+from rollwise.records.writing import SAMPLER_WEIGHTS
 from rollwise.sampling.protocol import Options
 from rollwise.sampling.vllm.connection import Connection, ServerError, UnavailableError
 from rollwise.sampling.vllm.generation import Generation, Piece
 from rollwise.sampling.vllm.launch import Launched, Needs, ask_how_launched
-from rollwise.sampling.vllm.releases import MARK, Label, Release
+from rollwise.sampling.vllm.releases import Label, Release
 
 POLL_S = 0.25
 CACHE_RESETS = 20
@@ -37,7 +38,8 @@ class Server:
     async def sample(self, release: Release, ids: Ids, options: Options, ends: frozenset[int], seed: int) -> Piece:
         self._sampling += 1
         try:
-            piece = await self.generation(release).sample(ids, options, ends, seed)
+            sample = self.generation(release).sample
+            piece = await sample(ids, options, ends, seed if self.launched.takes_seeds else None)
         except ServerError as error:
             if error.status == 404 and release.adapter:
                 raise UnavailableError(f"The vLLM server at {self.url} has lost its adapter.") from None
@@ -69,17 +71,15 @@ class Server:
     async def resume(self) -> None:
         await self._post("/resume")
 
-    async def adapters(self) -> list[str]:
-        return await self.connection.read(
-            "GET",
-            "/v1/models",
-            lambda answer: [
-                card["id"] for card in answer["data"] if card["parent"] and card["id"].startswith(f"{MARK}-")
-            ],
+    async def adapters(self, prefix: str = SAMPLER_WEIGHTS) -> list[str]:
+        """Those that a run has loaded. The server may have others."""
+        names = await self.connection.read(
+            "GET", "/v1/models", lambda answer: [str(card["id"]) for card in answer["data"] if card["parent"]]
         )
+        return [name for name in names if name.startswith(prefix)]
 
-    async def unload_adapters(self) -> None:
-        for name in await self.adapters():
+    async def unload_adapters(self, prefix: str = SAMPLER_WEIGHTS) -> None:
+        for name in await self.adapters(prefix):
             await self._post("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def _reload(self, folder: Path) -> None:

@@ -40,14 +40,14 @@ def open_fleet(
         closers.callback((background := Background()).close)
         try:
             changed = _together(background, map(_is_changed, servers))
-            closers.callback(lambda: _together(background, map(_leave, servers)))
+            closers.callback(lambda: _together(background, (_leave(server, shelf) for server in servers)))
             release = shelf.untrained(partial(_write_untrained, weights, needs) if any(changed) else None)
             _together(background, (server.install(release) for server in servers))
             _together(background, (require_processed(server, release) for server in servers))
             drawn = _together(background, (draw_episodes(server, release, chat) for server in servers))
             vocabulary = loading.load_config(config.model).get_text_config().vocab_size
             gap = max(require_same_model(*pair, weights, vocabulary) for pair in zip(servers, drawn, strict=True))
-            fleet = Fleet(servers, background, shelf, release, Expected.of(drawn[0], weights), notify)
+            fleet = Fleet(servers, background, shelf, release, Expected.of(drawn[0], weights, gap), notify)
             if config.model.lora:  # it changes nothing yet, but shows at once whether adapters can be loaded
                 fleet.publish(weights)
                 fleet.wait()
@@ -55,6 +55,8 @@ def open_fleet(
             raise InputError(f"sampling.urls: {error} {needs.advice()}") from None
         where = servers[0].url if len(servers) == 1 else f"{len(servers)} servers"
         notify(f"Sampling with vLLM on {where}. Its log-probs are {gap:.1g} from the learner's on average.")
+        if not all(server.launched.takes_seeds for server in servers):
+            notify("run.seed does not reach a vLLM server on a CPU, unless it has --no-enable-chunked-prefill.")
         try:
             yield fleet
         except ServerError as error:
@@ -89,9 +91,9 @@ def _write_untrained(weights: Weights, needs: Needs, folder: Path) -> None:
         weights.write(folder)
 
 
-async def _leave(server: Server) -> None:
+async def _leave(server: Server, shelf: Shelf) -> None:
     with suppress(ServerError, TimeoutError):
         async with asyncio.timeout(LEAVING_S):
             while server.loading:
                 await asyncio.sleep(0.05)
-            await server.unload_adapters()
+            await server.unload_adapters(shelf.folder.name)
