@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test lint bench lab
+.PHONY: quickstart test lint bench lab check-install
 
 quickstart: .venv/installed
 	$(BIN)/rollwise train quickstart $(ARGS)
@@ -21,6 +21,9 @@ bench: .venv/installed-dev
 
 lab: .venv/installed-dev
 	$(BIN)/python -m benchmarks.lab $(ARGS)
+
+check-install:
+	$(PYTHON) tests/install/fresh.py $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

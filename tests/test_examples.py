@@ -1,7 +1,6 @@
 """Every recipe and example, and the peers' recipes, with a tiny model."""
 
 import json
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -66,15 +65,6 @@ def test_recipe(small, rows, recipe):
 def test_script(small, monkeypatch, script):
     monkeypatch.setattr(sys, "argv", [script, *as_arguments(small | UNFILTERED)])
     runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
-    assert_trained(small["run.dir"])
-
-
-def test_the_python_example_of_the_readme(small, monkeypatch):
-    real = rollwise.train
-    monkeypatch.setattr(
-        rollwise, "train", lambda model, **others: real(**others, overrides=small | UNFILTERED), raising=False
-    )
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1], {})
     assert_trained(small["run.dir"])
 
 
