@@ -64,7 +64,7 @@ class StandIn:
         settings = {
             "model_config": {"dtype": f"torch.{self.dtype}"},
             "scheduler_config": {"max_num_seqs": self.sequences, "enable_chunked_prefill": self.chunks},
-            "device_config": {"device_type": "cpu"},
+            "device_config": {"device": "cpu"},
             "parallel_config": {"data_parallel_size": 1},
             "lora_config": {"max_lora_rank": self.lora_rank} if self.lora_rank else None,
         }

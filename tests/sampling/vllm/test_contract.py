@@ -15,6 +15,7 @@ from tests.sampling.vllm.rig import KINDS, LORA, assert_true_logprobs, connected
 
 def test_logprobs_are_those_that_tokens_were_drawn_with_and_seeds_repeat(either):
     with connected(either.folder, [either]) as rig:
+        assert len(rig.notices) == 1  # its settings were understood
         plain = {0: plain_copy(rig)}
         for distribution in ({}, {"temperature": 0.6, "top_p": 0.8}, {"temperature": 1.4, "top_k": 5, "top_p": 0.9}):
             episodes = rig.sample(["12?"], limit=6, seed=2**64 - 9, **distribution)

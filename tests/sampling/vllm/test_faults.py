@@ -110,6 +110,15 @@ def test_work_moves_off_a_dead_server_and_the_last_one_ends_the_run(tiny, serve)
     assert any("Going on without it" in notice for notice in rig.notices)
 
 
+def test_a_server_that_answers_only_with_errors_costs_no_episode(tiny, serve):
+    servers = [serve(sequences=1), serve(sequences=1)]
+    with connected(tiny, servers) as rig:
+        servers[0].answers[GENERATE] = [BUSY] * 10_000
+        episodes = rig.sample([f"{n}?" for n in range(12)], size=1, limit=20)
+        assert_true_logprobs(episodes, {0: plain_copy(rig)})
+    assert sum("503: busy" in notice for notice in rig.notices) == 1
+
+
 def test_a_hung_server_blocks_no_call_and_times_out(tiny, serve):
     server = serve()
     with pytest.raises(RunError, match=r"sampling\.timeout_s"), connected(tiny, [server]) as rig:

@@ -14,6 +14,7 @@ from rollwise.sampling.vllm.releases import Label, Release, Shelf
 from rollwise.sampling.vllm.server import Server
 
 RETRY_S = 1.0
+QUIET_S = 60.0  # between two notices of one server's failures
 
 
 class Fleet:
@@ -33,6 +34,7 @@ class Fleet:
         self._given = dict.fromkeys(servers, release)  # what each holds, or is being prepared with
         self._preparing: dict[Server, Future[None]] = {}
         self._lost: set[Server] = set()
+        self._quiet_until: dict[Server, float] = {}
         self._unchecked: set[Server] = set()
         self._updates = 0
 
@@ -66,8 +68,10 @@ class Fleet:
             self._note_lost(server, error)
 
     def _note_lost(self, server: Server, error: UnavailableError) -> None:
-        if server not in self._lost:
-            self._lost.add(server)
+        is_news = server not in self._lost and time.monotonic() > self._quiet_until.get(server, 0)
+        self._lost.add(server)
+        if is_news:
+            self._quiet_until[server] = time.monotonic() + QUIET_S
             self.notify(f"{error} Trying again for up to {server.connection.timeout_s:g} s.")
 
     def _finish_preparing(self, server: Server) -> None:

@@ -35,7 +35,7 @@ async def ask_how_launched(connection: Connection) -> Launched:
             settings["model_config"]["dtype"].removeprefix("torch."),
             scheduler["max_num_seqs"] * settings["parallel_config"]["data_parallel_size"],
             settings["lora_config"]["max_lora_rank"] if settings["lora_config"] else 0,
-            settings["device_config"]["device_type"] != "cpu" or not scheduler["enable_chunked_prefill"],
+            settings["device_config"]["device"] != "cpu" or not scheduler["enable_chunked_prefill"],
         )
 
     try:

@@ -65,7 +65,7 @@ class VllmSampler:
 
     def step(self) -> list[tuple[Request, Episode]]:
         ready, ended = self.fleet.ready(), []
-        while self.queued and (server := self.router.place(self.queued[0].draft.prompt, self.queued[0].server, ready)):
+        while self.queued and (server := self._place(self.queued[0], ready)):
             self._send(self.queued.popleft(), server)
         with suppress(Empty):
             answer = self._answered.get(timeout=STEP_S)
@@ -87,6 +87,11 @@ class VllmSampler:
         if weights is not None:
             self.fleet.publish(weights)
         self.version = version
+
+    def _place(self, job: _Job, ready: list[Server]) -> Server | None:
+        if job.failures:  # a server that only fails is always the least busy
+            ready = [server for server in ready if server is not job.server] or ready
+        return self.router.place(job.request.prompt_ids, job.server, ready)
 
     def _send(self, job: _Job, server: Server) -> None:
         request, written = job.draft.request, tuple(job.draft.tokens)
