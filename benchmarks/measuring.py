@@ -8,6 +8,7 @@ import resource
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -28,7 +29,10 @@ def in_fresh_process(function: Callable, *arguments):
 
 def peak_bytes() -> int:
     """The most that this process has had resident, and what its helpers, such as reward workers, hold besides."""
-    helpers = sum(child.memory_full_info().uss for child in psutil.Process().children(recursive=True))
+    helpers = 0
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            helpers += child.memory_full_info().uss
     status = Path("/proc/self/status")  # Linux's getrusage would count the peak of the parent process too
     if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
         return int(found[1]) * 1024 + helpers

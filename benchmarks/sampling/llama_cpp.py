@@ -2,6 +2,7 @@
 
 It feeds random tokens, chooses none, and runs every answer to the limit. All answers share one prompt, here of the
 batch's mean length, whose time is counted once for each group.
+Give it a build for this CPU: one without AVX2, as conda-forge has, is many times slower.
 """
 
 import json
