@@ -90,7 +90,7 @@ def test_a_reference_exists_only_with_a_kl_term(tiny, tmp_path, monkeypatch, kl_
         before_each_call(monkeypatch, owner, name, lambda *_, name=name: calls.update([name]))
     result = train(tiny, tmp_path, {"algorithm.kl_coef": kl_coef, "run.max_staleness": staleness})
     # One copy is always the sampler's.
-    assert calls == ({"frozen_copy": 2, "__init__": 1, "logprobs": 2} if kl_coef else {"frozen_copy": 1})
+    assert calls == ({"frozen_copy": 1, "__init__": 1, "logprobs": 2} if kl_coef else {})
     assert ("kl/reference" in result.metrics[-1]) == bool(kl_coef)
 
 

@@ -11,6 +11,7 @@ from rollwise.algorithm.lessons import Lesson, by_group
 from rollwise.episodes import Episode
 from rollwise.learning.logprobs import LogProbs, Targets, token_logprobs
 from rollwise.model.distribution import Distribution
+from rollwise.model.heap import return_free_memory
 from rollwise.model.network import LogitTransform, Network
 from rollwise.model.packing import Ids, Pack, pack, packed_size
 
@@ -56,6 +57,8 @@ class MicroBatch:
                     [all_rows[network.indexes(own)] for all_rows, own in zip(logits, before, strict=True)]
                 )
                 rows, head, transform = np.arange(len(states)), None, LogitTransform()
+        if states.is_cpu and states.requires_grad:
+            return_free_memory()  # the logits come on top of all the activations, and are too large for any hole
         return token_logprobs(states, head, Targets(network.indexes(rows), self.tokens, distribution, transform, dtype))
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rollwise.config.schema import Lora
 from rollwise.errors import InputError
+from rollwise.model.heap import return_free_memory
 from rollwise.model.loading import Model
 from rollwise.model.network import Network
 
@@ -51,6 +52,7 @@ def narrow_frozen(network: Network) -> None:
             and (narrow := weight.detach().bfloat16()).to(weight.dtype).equal(weight)
         ):
             weight.data = narrow
+    return_free_memory()
 
 
 def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:

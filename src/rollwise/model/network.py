@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -61,13 +62,16 @@ class Network:
     def indexes(self, values: object) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
 
-    def frozen_copy(self, dtype: torch.dtype) -> "Network":
-        """Buffers are not cast, as rotary frequencies in bfloat16 would blur the positions. Nor are fused norms."""
-        weights = {
-            id(weight): torch.nn.Parameter(
-                weight.detach().to(torch.float32 if self.fused and weight.ndim == 1 else dtype, copy=True),
-                requires_grad=False,
-            )
-            for weight in self.model.parameters()
-        }
+    def frozen_view(self) -> "Network":
+        """New modules and frozen weights, over the same memory."""
+        weights = {id(weight): torch.nn.Parameter(weight.detach(), False) for weight in self.model.parameters()}
         return Network(copy.deepcopy(self.model, weights), self.fast)
+
+    def frozen_copy(self, dtype: torch.dtype) -> "Network":
+        return self.frozen_view().with_own_weights(dtype)
+
+    def with_own_weights(self, dtype: torch.dtype) -> Self:
+        """Buffers are not cast, as rotary frequencies in bfloat16 would blur the positions. Nor are fused norms."""
+        for weight in self.model.parameters():
+            weight.data = weight.to(torch.float32 if self.fused and weight.ndim == 1 else dtype, copy=True)
+        return self

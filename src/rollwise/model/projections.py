@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from rollwise.model.heap import cast, passing
+
 Prepare = Callable[..., Tensor]  # cheap work that makes a projection's input; the last argument is the dtype wanted
 
 
@@ -52,17 +54,18 @@ class _Linear:
 
     def forward(self, rows: Tensor) -> Tensor:
         dtype = rows.dtype
-        out = torch.nn.functional.linear(
-            rows, self.weight.to(dtype), None if self.bias is None else self.bias.to(dtype)
-        )
+        out = passing((len(rows), len(self.weight)), dtype, rows.device)
+        torch.mm(rows, cast(self.weight, dtype).T, out=out)
+        if self.bias is not None:
+            out += self.bias
         if self.adapter:
             down, up, scale = self.adapter
             out.addmm_(rows @ down.to(dtype).T, up.to(dtype).T, alpha=scale)
         return out
 
     def backward(self, rows: Tensor, d_out: Tensor, d_rows: Tensor | None) -> Tensor:
-        dtype = rows.dtype
-        d_rows = d_out @ self.weight.to(dtype) if d_rows is None else d_rows.addmm_(d_out, self.weight.to(dtype))
+        dtype, weight = rows.dtype, cast(self.weight, rows.dtype)
+        d_rows = d_out @ weight if d_rows is None else d_rows.addmm_(d_out, weight)
         if self.weight.requires_grad:
             add_product(self.weight, d_out.T, rows)
         if self.bias is not None and self.bias.requires_grad:

@@ -31,9 +31,8 @@ def rotate(rows: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
         return out
     heads = rows.unflatten(1, (-1, cosines.shape[1]))
     first, second = heads.chunk(2, -1)
-    return (
-        (heads * cosines[:, None]).addcmul_(torch.cat([-second, first], -1), sines[:, None]).to(rows.dtype).flatten(1)
-    )
+    turned: Tensor = (heads * cosines[:, None]).addcmul_(torch.cat([-second, first], -1), sines[:, None])
+    return turned.to(rows.dtype).flatten(1)
 
 
 def softmax_(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -26,7 +26,7 @@ class FastRunner:
     def __init__(self, network: Network, cache_tokens: int) -> None:
         self.network = network
         self.cache_tokens = cache_tokens
-        vocabulary = len(network.model.get_input_embeddings().weight)
+        vocabulary = network.model.config.get_text_config().vocab_size
         self.most_episodes = min(MOST_EPISODES[network.device.type], SAMPLED_LOGITS // vocabulary)
         # Other architectures may wait on the host, which a graph cannot hold.
         self.graphs = Replayer(network.device) if network.device.type == "cuda" and network.fused else None

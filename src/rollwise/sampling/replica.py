@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from rollwise.model.fused import JOINED, Projections
-from rollwise.model.heap import return_free_memory
+from rollwise.model.heap import cast, passing, return_free_memory
 from rollwise.model.kernels import DTYPES, Kernels, Multiply, plain_linear, prepacked_linear
+from rollwise.model.native.linear import PanelLinear
 from rollwise.model.network import Network
 from rollwise.model.projections import Prepare
 
@@ -35,7 +36,10 @@ class FrozenLinear(torch.nn.Module):
         """It works again once every part has come."""
         if self.joined is None:
             self.release()
-            self.joined = torch.empty(sum(self.sizes), self.inputs, dtype=self.dtype, device=self.device)
+            if self.lay_out is prepacked_linear and len(self.sizes) == 1:  # packing makes the copy
+                self.multiply = prepacked_linear(cast(weight.detach(), self.dtype), self.bias)
+                return
+            self.joined = passing((sum(self.sizes), self.inputs), self.dtype, self.device)
         self.joined.split(self.sizes)[index].copy_(weight)
         self.missing.discard(index)
         if not self.missing:
@@ -54,7 +58,7 @@ class Replica:
     """Made before any adapter is added, so that LoRA samples at the speed of merged weights."""
 
     def __init__(self, source: Network, kernels: Kernels) -> None:
-        self.network, self.kernels = source.frozen_copy(DTYPES[kernels.dtype]), kernels
+        self.network, self.kernels = source.frozen_view(), kernels
         model = self.network.model
         self.linears: list[FrozenLinear] = []
         self.loaders: dict[str, Callable[[Tensor], object]] = {}
@@ -66,6 +70,8 @@ class Replica:
         if source.fast and kernels.prepacked:
             for name in [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear]:
                 self._freeze([name])
+        self._share_tied_weights(source)
+        self.network.with_own_weights(DTYPES[kernels.dtype])
         for name, weight in model.named_parameters(remove_duplicate=False):
             self.loaders[name] = partial(_refill, weight, weight.shape)
         return_free_memory()
@@ -74,13 +80,25 @@ class Replica:
         model = self.network.model
         parts = [model.get_submodule(name) for name in names]
         self.linears.append(linear := FrozenLinear(parts, self.kernels))
-        for index, (name, part) in enumerate(zip(names, parts, strict=True)):
+        for index, name in enumerate(names):
             self.loaders[f"{name}.weight"] = partial(linear.load, index)
             if linear.bias is not None:
                 self.loaders[f"{name}.bias"] = linear.bias.split(linear.sizes)[index].copy_
             model.set_submodule(name, linear)
-            del part.weight  # now, and not when the last reference to the module goes
         return linear
+
+    def _share_tied_weights(self, source: Network) -> None:
+        """Packing a head unties it, but our own layout can still serve as the embedding."""
+        model = self.network.model
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        tied = (
+            source.fused and source.model.get_output_embeddings().weight is source.model.get_input_embeddings().weight
+        )
+        if tied and isinstance(getattr(head, "multiply", None), PanelLinear):
+            name = next(name for name, weight in model.named_parameters() if weight is embedding.weight)
+            self.loaders[name] = lambda _: None
+            embedding.forward = lambda tokens: head.multiply.weight_rows(tokens)
+            del embedding.weight
 
     def release(self) -> None:
         """Gives up the weights, until `load` brings them all again."""

@@ -64,7 +64,7 @@ def cached(
 ) -> Tensor:
     """Stores the new keys and values in `own`, and attends to both pools. cached.c describes the table."""
     out, log_totals = _like(query), torch.empty(query.shape[1] * query.shape[2])
-    pools = *prompts, prompts[0].shape[2], *own, own[0].shape[2]
+    pools: list[Tensor | int] = [*prompts, prompts[0].shape[2], *own, own[0].shape[2]]
     shape = _shape(query, key, scale, window)
     call("cached_attention", *_heads(query, key, value, out), log_totals, *pools, table, *shape)
     return out

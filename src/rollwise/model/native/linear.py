@@ -10,8 +10,9 @@ class PanelLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.bias = bias
         self.outputs, self.inputs = weight.shape
-        self.padded = self.outputs + -self.outputs % call("panel_width")
-        self.panels = torch.empty(self.padded * self.inputs)
+        self.width = call("panel_width")
+        self.padded = self.outputs + -self.outputs % self.width
+        self.panels = torch.empty(self.padded // self.width, self.inputs, self.width)
         call("pack_weight", weight.float().contiguous(), self.panels, self.outputs, self.inputs)
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -22,3 +23,6 @@ class PanelLinear:
         if self.padded != self.outputs:
             out = out[..., : self.outputs].contiguous()
         return out if self.bias is None else out.add_(self.bias)
+
+    def weight_rows(self, indexes: Tensor) -> Tensor:
+        return self.panels[indexes // self.width, :, indexes % self.width]

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollwise.model.heap import passing
 from rollwise.model.native.calls import as_rows, call
 
 WEIGHT_PARTS = 16  # the most threads that share a norm's backward pass
 
 
 def normalise(rows: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-    out = torch.empty(rows.shape, dtype=dtype)
+    out = passing(rows.shape, dtype, rows.device)
     call("normalise", *as_rows(rows), weight.float().contiguous(), *as_rows(out), *rows.shape, epsilon)
     return out
 
@@ -34,7 +35,7 @@ class Normalise(torch.autograd.Function):
 
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
-    out = gate.new_empty(gate.shape)
+    out = passing(gate.shape, gate.dtype, gate.device)
     call("gated", *as_rows(gate), *as_rows(up), *as_rows(out), *gate.shape)
     return out
 
