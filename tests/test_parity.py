@@ -1,6 +1,7 @@
 """The sampler and the learner against plain transformers, in float32."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -190,3 +191,20 @@ def test_a_model_that_our_layers_get_wrong_keeps_its_own(tiny, monkeypatch):
     rig = Rig(tiny)
     assert rig.network.fast and not rig.network.fused
     check(rig, plain_model(tiny))
+
+
+@pytest.mark.parametrize("kl_coef", [0, 0.1])
+def test_episodes_of_no_advantage_are_not_computed_but_still_count(tiny, kl_coef):
+    lessons = lessons_of([episode_of([1, 5, 6], [4 + length] * length) for length in (2, 5, 9)])
+    lessons[1] = replace(lessons[1], advantage=0.0)
+    rig, model, counts = (
+        Rig(tiny, {"algorithm.kl_coef": kl_coef, "algorithm.correction_max": 1e9}),
+        plain_model(tiny),
+        [],
+    )
+    rig.network.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel()))
+    gradients = rig.gradients(lessons)
+    assert counts == [3 + 1 + 8 + (4 if kl_coef else 0)]
+    (-sum(each.advantage * (plain_logprobs(model, each.episode) + 3).exp().sum() for each in lessons) / 16).backward()
+    for name, weight in model.named_parameters():
+        assert_close(gradients[name], weight.grad)
