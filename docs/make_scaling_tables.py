@@ -11,7 +11,8 @@ from rollwise.errors import InputError
 from rollwise.model.kernels import Kernels
 from rollwise.model.loading import load_skeleton
 from rollwise.model.lora import add_adapter
-from rollwise.model.memory import GIB, Device, Shape, plan_devices, resident_bytes
+from rollwise.model.memory import GIB, Device, plan_devices, resident_bytes
+from rollwise.model.shape import Shape
 
 PAGE = Path(__file__).with_name("scaling.md")
 START, END = "<!-- calculated -->\n", "<!-- end -->\n"

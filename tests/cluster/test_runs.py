@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from statistics import fmean
 
 import psutil
@@ -20,6 +21,7 @@ from rollwise.loop.listener import Listener
 from rollwise.records.reading import open_run
 from tests.loop.test_conversations import ThreeTurns
 from tests.runs import (
+    ROWS,
     as_arguments,
     before_each_call,
     digits,
@@ -78,9 +80,9 @@ def test_a_private_ray_learns_as_one_process_does_and_a_killed_sampler_loses_not
     others, started, hosts, commands = descendants(), set(), set(), []
 
     def look():
-        started.update(filter(is_alive, descendants() - others))
-        commands.extend(" ".join(process.cmdline()) for process in started)
-        for process in [*started, psutil.Process()]:
+        started.update(alive := set(filter(is_alive, descendants() - others)))
+        commands.extend(" ".join(process.cmdline()) for process in alive)
+        for process in [*alive, psutil.Process()]:
             for each in process.net_connections():
                 hosts.update(address.ip.removeprefix("::ffff:") for address in (each.laddr, each.raddr) if address)
 
@@ -90,7 +92,8 @@ def test_a_private_ray_learns_as_one_process_does_and_a_killed_sampler_loses_not
     result = train(tiny, tmp_path / "ray", LEARNING | TWO_AND_TWO, [some_flat])
     monkeypatch.undo()
     assert_learned(result.metrics)
-    assert capsys.readouterr().err.count("died. It is restarted") == 1
+    printed = capsys.readouterr()
+    assert printed.err.count("died. It is restarted") == 1 and not printed.out
     assert hosts == {"127.0.0.1"}
     assert any("gcs_server" in each for each in commands) and not any("dashboard.py" in each for each in commands)
     assert not any(map(is_alive, started))
@@ -179,4 +182,8 @@ def test_on_two_nodes_an_asynchronous_run_outlives_a_learner_by_resuming_on_one_
     assert "from step 20" in capsys.readouterr().err
     assert_learned(rows)
     assert 1 <= max(row["staleness/max"] for row in rows if "staleness/max" in row) <= 2
+
+    evaluate = partial(rollwise.evaluate, data=ROWS[:8], rewards=digits, run=tmp_path, step=20)  # of two ranks
+    on_ray, here = evaluate(), evaluate(overrides={"cluster.engine": "local", "cluster.address": None})
+    assert "On Ray" in capsys.readouterr().err and on_ray == here and here["eval/score"] > 0.6
     wait_until(lambda: not actors("Rank") + actors("SamplerActor"))

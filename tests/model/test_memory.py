@@ -8,7 +8,8 @@ from rollwise.model import kernels
 from rollwise.model.kernels import Kernels
 from rollwise.model.loading import load_skeleton
 from rollwise.model.lora import add_adapter
-from rollwise.model.memory import GIB, Device, Shape, plan_sizes, resident_bytes
+from rollwise.model.memory import GIB, Device, plan_devices, plan_sizes, resident_bytes
+from rollwise.model.shape import Shape
 
 H100, H100_BYTES = Kernels("cuda", "bfloat16", False), int(0.9 * 79 * GIB)
 LLAMA_8B = LlamaConfig(
@@ -41,6 +42,27 @@ def test_lora_on_8b_is_planned_within_80_gb(longest, staleness):
     sizes = plan_sizes(shape, config, H100, longest, H100_BYTES, learns=True)
     assert sizes.cache_tokens >= 2 * longest
     assert sizes.recompute or longest == 2048
+
+
+def test_eight_gpus_train_8b_in_full_and_colocated_samplers_make_room():
+    settings = {"cluster.engine": "ray", "cluster.learners": 8, "algorithm.kl_coef": 0.04}
+    shape, config = eight_billion(settings | {"cluster.samplers": 8, "cluster.colocate": True})
+    shared = Device(H100_BYTES, learners=1, samplers=1)
+    parts = resident_bytes(shape, config, H100, shared, learns=True)
+    assert parts["weights"] == parts["the reference"] == parts["optimizer"] / 2 == 4 * shape.weights / 8
+    colocated = plan_devices(shape, config, H100, 2048, [shared], learns=True)
+    apart = plan_devices(shape, config, H100, 2048, [Device(H100_BYTES, 1, 0), Device(H100_BYTES, 0, 1)], learns=True)
+    assert colocated.frugal and not apart.frugal
+    assert colocated.micro_batch_tokens == apart.micro_batch_tokens and colocated.cache_tokens < apart.cache_tokens
+
+
+def test_the_sampler_gives_up_its_weights_only_where_that_helps():
+    shape, config = eight_billion({})
+    needed = sum(resident_bytes(shape, config, H100, Device(0, 1, 1), learns=True).values())
+    assert not plan_sizes(shape, config, H100, 2048, 2 * needed, learns=True).frugal
+    assert plan_sizes(shape, config, H100, 2048, needed, learns=True).frugal
+    with pytest.raises(InputError, match=r"run\.max_staleness=0"):
+        plan_sizes(*eight_billion({"run.max_staleness": 1}), H100, 2048, needed, learns=True)
 
 
 def test_without_the_private_operators_the_sampler_keeps_plain_weights(monkeypatch):

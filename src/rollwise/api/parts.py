@@ -24,9 +24,10 @@ from rollwise.model import loading
 from rollwise.model.fast_path import choose_path
 from rollwise.model.kernels import DTYPES, Kernels
 from rollwise.model.lora import add_adapter, narrow_frozen
-from rollwise.model.memory import Shape, plan_sizes, usable_memory
+from rollwise.model.memory import plan_sizes, usable_memory
 from rollwise.model.native import library
 from rollwise.model.policy import Policy
+from rollwise.model.shape import Shape
 from rollwise.records.reading import Run
 from rollwise.sampling.engine import NativeSampler
 from rollwise.sampling.replica import Replica

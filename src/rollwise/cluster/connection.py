@@ -86,7 +86,8 @@ def joined_ray(address: str) -> Iterator[None]:
         if address != "auto":  # Ray would go on trying for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_S).close()
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        with patch("ray._private.worker.listen_error_messages"):  # it prints them to stdout, into any JSON
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
         ray.shutdown()
         raise InputError(

@@ -21,7 +21,8 @@ from rollwise.cluster.samplers import SamplerPool
 from rollwise.config.schema import Config
 from rollwise.errors import InputError
 from rollwise.model.kernels import Kernels, choose_device
-from rollwise.model.memory import GIB, Shape, plan_devices, usable_memory
+from rollwise.model.memory import GIB, plan_devices, usable_memory
+from rollwise.model.shape import Shape
 
 ACTOR_BYTES = GIB // 2  # of a process that has imported torch and transformers
 

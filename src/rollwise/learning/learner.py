@@ -4,35 +4,29 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from rollwise.algorithm.lessons import Lesson, by_group
 from rollwise.algorithm.losses import Tokens, Totals, kl_terms, ratio, step_loss
 from rollwise.config.schema import Config
-from rollwise.episodes import Episode, Stop
-from rollwise.errors import RunError
 from rollwise.learning import checkpoints
 from rollwise.learning.logprobs import LogProbs
 from rollwise.learning.measures import Measures
-from rollwise.learning.micro_batches import MicroBatch, split
+from rollwise.learning.micro_batches import MicroBatch
 from rollwise.learning.optimizer import Optimizer, learning_rate
+from rollwise.learning.passes import Passes
 from rollwise.learning.protocol import Brake, Learned
 from rollwise.learning.reference import Reference
 from rollwise.learning.team import Team
 from rollwise.learning.weights import PolicyWeights
 from rollwise.model.distribution import Distribution
-from rollwise.model.loading import layers_of
 from rollwise.model.memory import Sizes
 from rollwise.model.policy import Policy
 
-Result = TypeVar("Result")
 Proximal = dict[tuple[int, int], Tensor]  # by a lesson's serial and member
-
-FILLER = Episode((0, 0), (0,), (0.0,), (0,), (True,), Stop.EOS, "")  # for a rank with no work to keep step on
 
 
 class _CutShortError(Exception):
@@ -51,18 +45,14 @@ class Learner:
         notify: Callable[[str], None],
         team: Team | None = None,
     ) -> None:
-        self.policy, self.network, self.config, self.dtype, self.notify = policy, policy.network, config, dtype, notify
+        self.policy, self.network, self.config, self.dtype = policy, policy.network, config, dtype
         self.team = team or Team()
         self.distribution = Distribution(config.sampling.temperature, config.sampling.top_p, config.sampling.top_k)
         self.reference: Reference | None = self.team.reference_of(policy) if config.algorithm.kl_coef > 0 else None
         self.optimizer = Optimizer(policy.trained, config.optimizer, self.team)
         self.weights = PolicyWeights(policy, dtype)
-        self.token_limit = sizes.micro_batch_tokens
+        self.passes = Passes(self.network, self.team, sizes, notify)
         self.updates = 0
-        self._in_hand: MicroBatch | None = None
-        self.recomputes = False
-        if sizes.recompute:
-            self._recompute_activations()
 
     def learn(self, lessons: Sequence[Lesson], step: int, brake: Brake) -> Learned:
         if not lessons:
@@ -82,14 +72,14 @@ class Learner:
         # The first minibatch's own forward pass gives its proximal log-probs.
         if algorithm.loss != "reinforce" and algorithm.correction != "none":
             for minibatch in minibatches[1:]:
-                measures.merge(self._within_memory(partial(self._look, minibatch, proximal, brake.check)))
+                measures.merge(self.passes.within_memory(partial(self._look, minibatch, proximal, brake.check)))
 
         lr = learning_rate(self.config.optimizer, step, self.config.run.steps)
         moved, skipped, unreached = 0.0, 0, {lesson.serial for lesson in lessons}
         for index, minibatch in enumerate(updates):
             pause = end_if_overdue if index else brake.check
             try:
-                seen = self._within_memory(partial(self._accumulate, minibatch, proximal, index == 0, pause))
+                seen = self.passes.within_memory(partial(self._accumulate, minibatch, proximal, index == 0, pause))
             except _CutShortError:
                 break
             unreached -= {lesson.serial for lesson in minibatch}
@@ -130,7 +120,7 @@ class Learner:
         def look(batch: MicroBatch) -> None:
             _remember(batch, self._logprobs(batch).cut, proximal, measures)
 
-        self._for_each_micro_batch(lessons, pause, look, self._logprobs)
+        self.passes.run(self._with_gradient(lessons), pause, look, self._logprobs)
         return measures
 
     def _accumulate(
@@ -165,7 +155,7 @@ class Learner:
             _, current = self._both_logprobs(batch)
             current.uncut.backward(torch.zeros_like(current.uncut))
 
-        self._for_each_micro_batch(lessons, pause, add_gradient, add_nothing)
+        self.passes.run(self._with_gradient(lessons), pause, add_gradient, add_nothing)
         measures.add("loss", sum(self.team.gathered(float(sum(losses)))))
         return measures
 
@@ -186,50 +176,6 @@ class Learner:
         if self.reference is not None:
             return lessons
         return [lesson for lesson in lessons if lesson.advantage] or lessons[:1]
-
-    def _for_each_micro_batch(
-        self,
-        lessons: Sequence[Lesson],
-        pause: Callable[[], None],
-        work: Callable[[MicroBatch], object],
-        idle: Callable[[MicroBatch], object],
-    ) -> None:
-        own = self.team.share(self._with_gradient(lessons))
-        batches = split(own, self.network, self.token_limit) if own else []
-
-        def keep_step() -> None:
-            idle(MicroBatch([Lesson(FILLER, 0.0, 0.0, 0.0, 0, 0)], self.network.device))
-
-        for index in range(max(self.team.gathered(len(batches)))):
-            pause()
-            self._in_hand = batches[index] if index < len(batches) else None
-            self.team.abreast(partial(work, self._in_hand) if self._in_hand else keep_step, keep_step)
-
-    def _within_memory(self, work: Callable[[], Result]) -> Result:
-        """Tries again with half the micro-batch that failed, and at one episode with recomputed activations."""
-        while True:
-            try:
-                return work()
-            except torch.OutOfMemoryError:
-                pass  # leaving the handler frees the failed pass
-            batch = self._in_hand
-            if tokens := max(self.team.gathered(len(batch.pack.tokens) if batch and len(batch.lessons) > 1 else 0)):
-                self.token_limit = tokens // 2
-                self.notify(f"Out of memory: trying again with micro-batches of {self.token_limit} tokens.")
-            elif not self.recomputes:
-                self._recompute_activations()
-                self.notify("Out of memory: trying again with recomputed activations.")
-            else:
-                self.optimizer.clear_gradients()
-                raise RunError(
-                    "Out of memory with one episode at a time. Lower sampling.max_new_tokens or use model.lora."
-                )
-
-    def _recompute_activations(self) -> None:
-        # transformers' own switch works only in training mode, which would turn dropout on.
-        self.recomputes = True
-        for layer in layers_of(self.network.model):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def _remember(batch: MicroBatch, logprobs: Tensor, proximal: Proximal, measures: Measures) -> None:
