@@ -27,8 +27,24 @@ def in_fresh_process(function: Callable, *arguments):
         return pool.submit(function, *arguments).result()
 
 
+def _cuda():
+    """torch.cuda, if this process uses a GPU."""
+    torch = sys.modules.get("torch")
+    return torch.cuda if torch and torch.cuda.is_initialized() else None
+
+
+def wait_for_gpu() -> None:
+    if cuda := _cuda():
+        cuda.synchronize()
+
+
 def peak_bytes() -> int:
-    """The most that this process has had resident, and what its helpers, such as reward workers, hold besides."""
+    """The most that this process has had resident, and what its helpers, such as reward workers, hold besides.
+
+    With a GPU, the most that its tensors have taken there.
+    """
+    if (cuda := _cuda()) and cuda.max_memory_allocated():
+        return cuda.max_memory_allocated()
     helpers = 0
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):

@@ -208,3 +208,23 @@ def test_episodes_of_no_advantage_are_not_computed_but_still_count(tiny, kl_coef
     (-sum(each.advantage * (plain_logprobs(model, each.episode) + 3).exp().sum() for each in lessons) / 16).backward()
     for name, weight in model.named_parameters():
         assert_close(gradients[name], weight.grad)
+
+
+def test_a_young_adapter_reaches_a_bfloat16_sampler(model_of):
+    rig = Rig(model_of("llama", intermediate_size=2048), {"model.lora": True, "optimizer.lr": 2e-5}, dtype="bfloat16")
+    rig.learn(lessons_of(rig.sample(PROMPTS)))
+    name = "model.layers.0.mlp.up_proj"
+    layer, given = rig.network.model.get_submodule(name), dict(rig.learner.weights.tensors())[f"{name}.weight"]
+    wanted = layer.get_delta_weight("default").detach().flatten()
+    assert given.dtype == torch.bfloat16
+    assert (layer.weight.flatten() + wanted).bfloat16().ne(layer.weight.flatten()).float().mean() < 0.05
+    assert (given.float() - layer.weight).flatten() @ wanted / (wanted @ wanted) == pytest.approx(1, abs=0.15)
+
+
+def test_another_default_dtype_does_not_reach_the_kernels(tiny):
+    model = plain_model(tiny)
+    torch.set_default_dtype(torch.float64)
+    try:
+        check(Rig(tiny, prepacked=True), model)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -175,4 +175,6 @@ def episode_of(prompt, tokens, logprobs=None, sampled=None, stop=Stop.EOS, text=
 
 
 def assert_close(got, expected, tolerance=1e-4):
-    torch.testing.assert_close(torch.as_tensor(got), expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(
+        torch.as_tensor(got, dtype=expected.dtype, device=expected.device), expected, atol=tolerance, rtol=0
+    )

@@ -2,8 +2,6 @@
 
 from statistics import fmean
 
-from benchmarks.machine import Machine
-
 
 def verdict(runs: dict[str, dict[str, dict]]) -> str:
     """`runs` is by side and then by seed. Only seeds that both sides have run are compared."""
@@ -32,4 +30,4 @@ def _comparison(ours: list[dict], theirs: list[dict]) -> str:
 
 
 def _flops(run: dict) -> float:
-    return Machine(**run["machine"]).flops
+    return max(run["machine"]["matmul"].values())

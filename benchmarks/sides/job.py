@@ -15,6 +15,7 @@ class Job:
     group_size: int
     new_tokens: int
     model: str = MODEL
+    device: str = "cpu"
     lr: float = 1e-6
     seed: int = 0
     scored: bool = False  # against each row's answer, leaving out what is cut off; otherwise at random, keeping all

@@ -50,7 +50,7 @@ def main() -> None:
         patch("rollwise.model.loading.end_tokens", return_value=frozenset()).start()
     with tempfile.TemporaryDirectory() as folder, patch.object(NativeSampler, "update", noting_weights):
         settings = {
-            "model.device": "cpu",
+            "model.device": job.device,
             "sampling.group_size": job.group_size,
             "sampling.max_new_tokens": job.new_tokens,
             "sampling.truncated": "drop" if job.scored else "keep",

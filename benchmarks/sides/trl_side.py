@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.measuring import random_scores
+from benchmarks.measuring import random_scores, wait_for_gpu
 from benchmarks.sides.job import Job, save_weights
 from benchmarks.turns import Turns
 
@@ -34,9 +34,11 @@ class Reporter(TrainerCallback):
         self.began = time.perf_counter()
 
     def on_pre_optimizer_step(self, *_, **__):
+        wait_for_gpu()
         self.gradients = time.perf_counter() - self.sampled
 
     def on_step_end(self, *_, model, **__):
+        wait_for_gpu()
         sample, learn = self.sampled - self.began, time.perf_counter() - self.sampled
         if self.job.weights_to:
             save_weights(model.named_parameters(), self.job.weights_to)
@@ -52,7 +54,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
-            use_cpu=True,
+            use_cpu=job.device == "cpu",
             bf16=job.settings["bf16"],
             model_init_kwargs={"dtype": "float32"},
             gradient_checkpointing=False,

@@ -1,11 +1,11 @@
 """rollwise and TRL side by side: each in its own process, taking turns step by step on the same prompts."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from statistics import median
 
 from benchmarks.arithmetic import arithmetic_of
 from benchmarks.machine import Machine, measure_machine
-from benchmarks.measuring import GIB, write_json
+from benchmarks.measuring import GIB, MODEL, write_json
 from benchmarks.sides.job import Job
 from benchmarks.sides.starting import best_trl_settings, start_rollwise, start_trl
 from benchmarks.workloads import WORKLOADS, by_workload, gsm8k_parser
@@ -74,13 +74,20 @@ def main() -> None:
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="all by default")
     example = '{"short": {"bf16": false, "micro_batch": 2}}'
     parser.add_argument("--trl", type=by_workload, default={}, help=f"skips the search: '{example}'")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--model", default=MODEL, help="a Llama")
     arguments = parser.parse_args()
-    machine, results = measure_machine(), {}
+    machine, results = measure_machine(arguments.device), {}
     print(f"{machine}\nPercentages are the FLOPs and the bytes that a phase requires, as shares of these limits.")
     for name in arguments.workload or WORKLOADS:
         print(name, flush=True)
         job = WORKLOADS[name].job(arguments.gsm8k, MEASURED_STEPS + 1)
-        settings = arguments.trl.get(name) or best_trl_settings(job, WORKLOADS[name].trl_micro_batches, machine)
+        job = replace(job, model=arguments.model, device=arguments.device)
+        # A GPU has room for the whole batch, and is quickest with it.
+        sizes = (
+            WORKLOADS[name].trl_micro_batches if job.device == "cpu" else (job.group_size, job.groups * job.group_size)
+        )
+        settings = arguments.trl.get(name) or best_trl_settings(job, sizes, machine)
         results[name] = compare(job, settings, machine)
         show(results[name])
         write_json(arguments.json, {"machine": asdict(machine), "workloads": results})

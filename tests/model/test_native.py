@@ -9,7 +9,7 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 
 from rollwise.model import row_operations
 from rollwise.model.native import attention, library
-from rollwise.model.native import rows as native_rows
+from rollwise.model.native import logits as native_logits
 from rollwise.model.native.linear import PanelLinear
 from rollwise.model.tree_attention import TreeAttention
 from tests.model.test_tree_attention import check_attention
@@ -109,7 +109,7 @@ def test_a_draw_is_the_token_at_its_quantile_and_has_weight(kernels):
     weights[:600] = weights[2000:3100] = weights[-700:] = 0
     running, possible = weights.double().cumsum(0), weights.nonzero()[:, 0]
     quantiles = [0.0, *((running - weights / 2)[possible] / running[-1]).tolist(), 1 - 2**-53]
-    tokens, totals = native_rows.draw(weights.expand(len(quantiles), -1), quantiles)
+    tokens, totals = native_logits.draw(weights.expand(len(quantiles), -1), quantiles)
     wanted = torch.cat([possible[:1], possible, possible[-1:]])
     assert (weights[tokens] > 0).all() and (tokens[:, 0] == wanted)[weights[wanted] > 1e-3].all()
     assert totals[0].item() == pytest.approx(running[-1].item())

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rollwise.model import ragged, tree_attention
 from rollwise.model.packing import pack
-from rollwise.model.tree_attention import ByBlock, ByBranch, TreeAttention
+from rollwise.model.tree_attention import ByBlock, ByBranch
 
 CPU = torch.device("cpu")
 
@@ -81,13 +81,3 @@ def test_flash_attention_is_used_only_where_it_is_found_right(monkeypatch):
         lambda *given, **options: flash_as_documented(*given, **options | {"window_size": (-1, 0)}),
     )
     assert not works(CPU, 8, 8)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_flash_attention_on_a_gpu():
-    packed, device = random_pack(3), torch.device("cuda")
-    inputs = [torch.randn(1, n, len(packed.tokens), 64, device=device).bfloat16().requires_grad_() for n in (4, 2, 2)]
-    assert ragged.takes_flash(inputs[0], inputs[2]) == (torch.cuda.get_device_capability() >= (8, 0))
-    outs = [way(packed, device)(*inputs, 0.125, 70) for way in (TreeAttention, ByBlock)]
-    got, expected = ([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in outs)
-    torch.testing.assert_close(got, expected, atol=0.2, rtol=0.05)

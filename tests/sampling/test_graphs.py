@@ -1,10 +1,10 @@
-"""Replayed decoding. On a CPU, a tape of torch's operations stands in for the CUDA graph."""
+"""Replayed decoding. A tape of torch's operations stands in for the CUDA graph."""
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rollwise.sampling import attention, graphs
+from rollwise.sampling import attention, cache, fast_runner, graphs
 from tests.tiny import Rig, assert_close, plain_logprobs, plain_model
 
 PROMPTS = ["0123456789 today 1?", "0123456789 today 22?", "d"]
@@ -33,20 +33,6 @@ class Tape(TorchDispatchMode):
                     one.copy_(other)
 
 
-@pytest.fixture
-def replays(monkeypatch, no_compiler):
-    done = []
-
-    def record(step, table):
-        with Tape() as tape:
-            result = step(table)
-        return lambda: (tape.replay(), done.append(tape), result)[-1]
-
-    monkeypatch.setattr(graphs, "record", record)
-    monkeypatch.setattr(attention, "STEADY_TOKENS", 8)
-    return done
-
-
 def check(rig, folder):
     episodes = rig.sample(PROMPTS, size=6, limit=60)
     assert len({episode.length for episode in episodes}) > 5
@@ -54,29 +40,18 @@ def check(rig, folder):
         assert_close(episode.logprobs, plain_logprobs(plain_model(folder), episode).detach())
 
 
-def replaying(rig):
-    rig.sampler.runner.graphs = graphs.Replayer(torch.device("cpu"))
-    return rig
-
-
-@pytest.mark.parametrize("cache", [2**16, 300])
+@pytest.mark.parametrize("room", [2**16, 300])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
-def test_replayed_steps_are_right_as_episodes_end_begin_and_grow(model_of, replays, family, cache):
-    check(replaying(Rig(model_of(family), cache=cache)), model_of(family))
+def test_replayed_steps_are_right_as_episodes_end_begin_and_grow(model_of, monkeypatch, no_compiler, family, room):
+    replays = []
+
+    def record(step, table):
+        with Tape() as tape:
+            result = step(table)
+        return lambda: (tape.replay(), replays.append(tape), result)[-1]
+
+    for module in attention, cache:
+        monkeypatch.setattr(module, "STEADY_TOKENS", 8)
+    monkeypatch.setattr(fast_runner, "replayer_for", lambda network: graphs.Replayer(network.device, record))
+    check(Rig(model_of(family), cache=room), model_of(family))
     assert len(replays) > 2 * len(set(replays)) > 4
-
-
-def test_a_step_that_cannot_be_recorded_runs_plainly(tiny, replays):
-    rig = replaying(Rig(tiny))
-    rig.sampler.replica.network.model.model.rotary_emb.register_forward_pre_hook(
-        lambda _, inputs: None if inputs[1].max() >= 0 else inputs
-    )
-    check(rig, tiny)
-    assert not replays and not rig.sampler.runner.graphs.works
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu(tiny):
-    rig = Rig(tiny, device="cuda")
-    check(rig, tiny)
-    assert rig.sampler.runner.graphs.works

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-LIKELY_TOKENS = 256  # top-p nearly always ends among these, which spares sorting the vocabulary
+LIKELY_TOKENS = 256  # top-p mostly ends among these, and only the other rows are sorted
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,14 @@ class Distribution:
         largest = probabilities.topk(min(self.top_k or LIKELY_TOKENS, vocabulary)).values
         if self.top_p == 1:
             return probabilities >= largest[:, -1:]
-        mass = self.top_p * (largest.sum(-1, keepdim=True) if self.top_k else 1.0)
-        if not self.top_k and bool((largest.sum(-1, keepdim=True) < mass).any()):
-            largest = probabilities.sort(descending=True).values
-        edge = (largest.cumsum(-1) < mass).sum(-1, keepdim=True).clamp(max=largest.shape[-1] - 1)
-        return probabilities >= torch.gather(largest, -1, edge)
+        if self.top_k:
+            return probabilities >= _edge(largest, self.top_p * largest.sum(-1, keepdim=True))
+        edge, flat = _edge(largest, self.top_p), (largest.sum(-1) < self.top_p).nonzero()[:, 0]
+        edge[flat] = _edge(probabilities[flat].sort(descending=True).values, self.top_p)
+        return probabilities >= edge
+
+
+def _edge(descending: Tensor, mass: Tensor | float) -> Tensor:
+    """The probability of the token that completes the mass."""
+    before = (descending.cumsum(-1) < mass).sum(-1, keepdim=True)
+    return descending.gather(-1, before.clamp(max=descending.shape[-1] - 1))

@@ -6,16 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from rollwise.config.schema import ModelSettings
 from rollwise.errors import InputError
-from rollwise.model.native.calls import serves
-from rollwise.model.native.linear import PanelLinear
+from rollwise.model.matmuls import DECODING_ROWS, plain_linear, prepacked_linear
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 CLEAR_WIN = 1.3  # a close race must not flip between two runs of the same settings
-DECODING_ROWS, LEARNING_ROWS = 32, 256
+LEARNING_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -23,21 +21,6 @@ class Kernels:
     device: str
     dtype: str
     prepacked: bool  # the sampler's weights are laid out for a CPU kernel
-
-
-Multiply = Callable[[Tensor], Tensor]  # rows, by a frozen weight
-
-
-def plain_linear(weight: Tensor, bias: Tensor | None) -> Multiply:
-    return lambda rows: torch.nn.functional.linear(rows, weight, bias)
-
-
-def prepacked_linear(weight: Tensor, bias: Tensor | None) -> Multiply:
-    """In a kernel's own layout, which is far quicker for the few rows of a decoding step: ours, or else oneDNN's."""
-    if weight.dtype == torch.float32 and serves(weight):
-        return PanelLinear(weight, bias)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, DECODING_ROWS)
-    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
 
 
 def choose_kernels(settings: ModelSettings) -> Kernels:

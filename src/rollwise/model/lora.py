@@ -38,9 +38,13 @@ def add_adapter(model: Model, settings: Lora, seed: int) -> Adapter:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            return peft.get_peft_model(model, config).eval()
+            adapter = peft.get_peft_model(model, config).eval()
         except ValueError as error:
             raise InputError(f"model.lora: {error} Name other layers in model.lora.targets.") from error
+    for weight in model.parameters():
+        if weight.requires_grad:  # peft rounds it to its layer's dtype, and a seed must give one start in any
+            weight.data = weight.data.bfloat16().float()
+    return adapter
 
 
 def narrow_frozen(network: Network) -> None:
@@ -55,7 +59,17 @@ def narrow_frozen(network: Network) -> None:
     return_free_memory()
 
 
-def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
+def rounded_fairly(merged: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds up with the chance that keeps the mean. To the nearest, a young adapter would be rounded away."""
+    if dtype == merged.dtype:
+        return merged
+    # An evenly spread sequence serves as the chance, and is the same on every device and at every step.
+    chance = torch.arange(merged.numel(), dtype=torch.int32, device=merged.device).mul_(40503).bitwise_and_(0xFFFF)
+    bits = chance.view(merged.shape).add_(merged.view(torch.int32))
+    return bits.bitwise_right_shift_(16).to(torch.int16).view(dtype)
+
+
+def merged_weights(model: Model, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Every weight under the plain model's name, with its adapter added if it has one."""
     from peft.tuners.lora import LoraLayer
 
@@ -66,6 +80,6 @@ def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
             assert isinstance(layer, LoraLayer)
             with torch.no_grad():
                 merged = layer.get_delta_weight("default").add_(weight)  # type: ignore[attr-defined]
-            yield f"{owner}.weight", merged
+            yield f"{owner}.weight", rounded_fairly(merged, dtype)
         elif ".lora_" not in name:
             yield name.replace(".base_layer.", "."), weight.detach()

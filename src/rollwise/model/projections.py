@@ -29,6 +29,11 @@ def add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
     """In place where it can be: autograd would make each micro-batch's gradient apart, and then add it."""
     if weight.grad is not None and weight.grad.dtype == left.dtype:
         weight.grad.addmm_(left, right)
+    elif left.is_cuda and weight.dtype != left.dtype:  # cuBLAS can give the float32 sums that it makes anyway
+        if weight.grad is None:
+            weight.grad = torch.mm(left, right, weight.dtype)
+        else:
+            torch.addmm(weight.grad, left, right, weight.dtype, out=weight.grad)
     else:
         add_gradient(weight, left @ right)
 

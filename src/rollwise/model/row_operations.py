@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
+from rollwise.model.native import logits as native_logits
 from rollwise.model.native import rows as native
 from rollwise.model.native.calls import serves
 
@@ -38,7 +39,7 @@ def rotate(rows: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
 def softmax_(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Turns float32 logits into probabilities. Gives each row's largest, its log-sum-exp above that, and entropy."""
     if serves(logits):
-        largest, rest, entropy = native.softmax_(logits)
+        largest, rest, entropy = native_logits.softmax_(logits)
         return largest, rest, entropy
     largest, logs = logits.amax(-1), logits.log_softmax(-1)
     rest = -logs.amax(-1)

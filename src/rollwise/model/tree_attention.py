@@ -1,10 +1,12 @@
 """Attention over a pack, where each token sees its own sequence's earlier tokens, wherever they are stored."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from rollwise.model.attention import causal_mask, masked_attention
 from rollwise.model.native import attention as native
@@ -56,8 +58,28 @@ class ByBranch:
         self.ragged = Ragged([branch.end - branch.start for branch in pack.branches], list(map(len, keys)), device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        keys, values = (both[0].transpose(0, 1).index_select(0, self.keys) for both in (key, value))
+        # Each branch has a copy of its prefix, which can be many times the pack. No layer keeps that.
+        out: Tensor = checkpoint(
+            self._attend, query, key, value, scale, window, use_reentrant=False, preserve_rng_state=False
+        )
+        return out
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        keys, values = (_Copies.apply(both[0].transpose(0, 1), self.keys) for both in (key, value))
         return self.ragged(query, keys, values, scale, window)
+
+
+class _Copies(torch.autograd.Function):
+    """Selects rows. The gradients of a row's many copies are added in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, indexes: Tensor) -> Tensor:
+        ctx.shape, ctx.indexes = rows.shape, indexes
+        return rows.index_select(0, indexes)
+
+    @staticmethod
+    def backward(ctx: Any, d_copies: Tensor) -> tuple[Tensor, None]:
+        return d_copies.new_zeros(ctx.shape, dtype=torch.float32).index_add_(0, ctx.indexes, d_copies.float()), None
 
 
 class ByBlock:

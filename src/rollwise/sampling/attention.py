@@ -13,10 +13,9 @@ from rollwise.model.native import attention as native
 from rollwise.model.packing import Ids, Pack
 from rollwise.model.ragged import Ragged
 from rollwise.model.tree_attention import TreeAttention
-from rollwise.sampling.cache import Pool
+from rollwise.sampling.cache import STEADY_TOKENS, Pool
 from rollwise.sampling.draft import Draft
 
-STEADY_TOKENS = 128
 Span = tuple[Draft, int, int]  # some of an episode's own tokens
 
 
@@ -57,7 +56,7 @@ class Cached:
             for index in range(start, end)
         ]
         assert all(end <= own.length for _, _, end in spans)
-        self.table = torch.tensor(rows).T.contiguous()
+        self.table = torch.tensor(rows, device="cpu").T.contiguous()
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         layer = next(self.layer)

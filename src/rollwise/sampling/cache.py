@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 WASTEFUL = 0.6  # attention reads every slot, so a pool that is less full than this is rebuilt
+STEADY_WASTEFUL, STEADY_TOKENS = 0.25, 128  # where each new shape costs a new CUDA graph
 
 
 def rounded(length: int) -> int:
@@ -19,7 +20,8 @@ def rounded(length: int) -> int:
 class Pool:
     """A slot of equal length for each owner, so that one batched matmul attends to all of them in place."""
 
-    def __init__(self) -> None:
+    def __init__(self, steady: bool) -> None:
+        self.wasteful, self.least_room = (STEADY_WASTEFUL, STEADY_TOKENS) if steady else (WASTEFUL, 0)
         self.layers: list[list[Tensor]] = []  # each layer's keys and values: [slots, heads, length, head size]
         self.slot: dict[Hashable, int] = {}
         self.filled: dict[Hashable, int] = {}
@@ -27,8 +29,8 @@ class Pool:
 
     def shape_for(self, owners: int, length: int) -> tuple[int, int]:
         """The present shape if it serves, as changing it copies the pool."""
-        serves = WASTEFUL * self.slots <= owners <= self.slots and length <= self.length
-        return (self.slots, self.length) if serves else (owners, rounded(length))
+        serves = self.wasteful * self.slots <= owners <= self.slots and length <= self.length
+        return (self.slots, self.length) if serves else (owners, rounded(max(length, self.least_room)))
 
     def arrange(self, owners: Collection[Hashable], slots: int, length: int) -> None:
         """Gives each owner a slot, keeping what it had stored. All others lose theirs."""
@@ -55,10 +57,11 @@ class Pool:
 
     def _rebuild(self, slots: int, length: int) -> None:
         used = max((self.filled[owner] for owner in self.slot), default=0)
-        kept = torch.tensor(list(self.slot.values()), dtype=torch.int64)
+        device = self.layers[0][0].device if self.layers else None
+        kept = torch.tensor(list(self.slot.values()), dtype=torch.int64, device=device)
         for layer in self.layers:  # one tensor at a time, so that the pool is never in memory twice
             for index, old in enumerate(layer):
                 layer[index] = old.new_zeros(slots, old.shape[1], length, old.shape[3])
-                layer[index][: len(kept), :, :used] = old[:, :, :used].index_select(0, kept.to(old.device))
+                layer[index][: len(kept), :, :used] = old[:, :, :used].index_select(0, kept)
         self.slot = {owner: slot for slot, owner in enumerate(self.slot)}
         self.slots, self.length, self.rebuilds = slots, length, self.rebuilds + 1

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rollwise.errors import RunError
 from rollwise.model.distribution import Distribution
-from rollwise.model.native import rows as native
+from rollwise.model.native import logits as native
 from rollwise.model.native.calls import serves
 
 
@@ -33,7 +33,7 @@ def _draw(weights: Tensor, draws: Sequence[float]) -> tuple[Tensor, Tensor]:
     """A running sum and a search: torch.multinomial is slow, and cannot give each row its own stream."""
     running = weights.cumsum(-1)
     totals = running[:, -1:]
-    quantiles = torch.tensor(draws, device=weights.device)[:, None].clamp(max=1 - 2**-23)
+    quantiles = weights.new_tensor(draws)[:, None].clamp(max=1 - 2**-23)
     tokens = torch.searchsorted(running, quantiles * totals, right=True).clamp(max=weights.shape[-1] - 1)
     if weights.is_cuda:  # a parallel sum can step by a rounding error at a token of no probability
         tokens = torch.where(weights.gather(-1, tokens) > 0, tokens, weights.argmax(-1, keepdim=True))

@@ -14,7 +14,7 @@ from rollwise.model.packing import Ids, pack
 from rollwise.sampling.attention import Cached, CatchUp, Decode, Prefill, Span, decoding_table
 from rollwise.sampling.cache import Pool, rounded
 from rollwise.sampling.draft import Draft
-from rollwise.sampling.graphs import Replayer
+from rollwise.sampling.graphs import replayer_for
 
 MOST_EPISODES = {"cpu": 256, "cuda": 1024}  # a wider batch is no quicker per token
 PASS_TOKENS = {"cpu": 4096, "cuda": 16384}  # bounds the activations of reading prompts
@@ -28,14 +28,13 @@ class FastRunner:
         self.cache_tokens = cache_tokens
         vocabulary = network.model.config.get_text_config().vocab_size
         self.most_episodes = min(MOST_EPISODES[network.device.type], SAMPLED_LOGITS // vocabulary)
-        # Other architectures may wait on the host, which a graph cannot hold.
-        self.graphs = Replayer(network.device) if network.device.type == "cuda" and network.fused else None
+        self.graphs = replayer_for(network)
         self.clear()
 
     def clear(self) -> None:
         if self.graphs:
             self.graphs.clear()
-        self.prompts, self.own = Pool(), Pool()
+        self.prompts, self.own = (Pool(steady=self.graphs is not None) for _ in range(2))
         self.prompt_states: dict[Ids, Tensor] = {}  # the last hidden state, which gives the first token
 
     def admit(self, drafts: Iterable[Draft]) -> list[Draft]:

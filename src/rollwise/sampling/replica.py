@@ -8,7 +8,8 @@ from torch import Tensor
 
 from rollwise.model.fused import JOINED, Projections
 from rollwise.model.heap import cast, passing, return_free_memory
-from rollwise.model.kernels import DTYPES, Kernels, Multiply, plain_linear, prepacked_linear
+from rollwise.model.kernels import DTYPES, Kernels
+from rollwise.model.matmuls import Multiply, plain_linear, prepacked_linear
 from rollwise.model.native.linear import PanelLinear
 from rollwise.model.network import Network
 from rollwise.model.projections import Prepare

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollwise.model.native.calls import as_heads, call
+from rollwise.model.native.calls import as_heads, call, floats
 
 NO_WINDOW = 2**30
 MOST_PARTS = 8  # each is a copy of the keys' and the values' gradient
@@ -20,7 +20,7 @@ def _shape(query: Tensor, key: Tensor, scale: float, window: int | None) -> tupl
 
 def _like(query: Tensor) -> Tensor:
     """Stored token by token, as the next projection reads it."""
-    return torch.empty(1, query.shape[2], query.shape[1], query.shape[3]).transpose(1, 2)
+    return floats(1, query.shape[2], query.shape[1], query.shape[3]).transpose(1, 2)
 
 
 def _heads(*tensors: Tensor) -> list[Tensor | int]:
@@ -33,7 +33,7 @@ class Tree(torch.autograd.Function):
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: Tensor, scale: float, window: int | None
     ) -> Tensor:
         """`tree` holds a pack's `until` and its positions."""
-        out, log_totals = _like(query), torch.empty(query.shape[1] * query.shape[2])
+        out, log_totals = _like(query), floats(query.shape[1] * query.shape[2])
         ctx.tree = *tree.unbind(), *_shape(query, key, scale, window)
         call("tree_attention", *_heads(query, key, value, out), log_totals, *ctx.tree)
         ctx.save_for_backward(query, key, value, out, log_totals)
@@ -45,7 +45,7 @@ class Tree(torch.autograd.Function):
         _, key_heads, tokens, size = key.shape
         threads = torch.get_num_threads()
         parts = min(threads // math.gcd(threads, key_heads), MOST_PARTS)
-        d_query, by_part = _like(query), torch.zeros(2, parts, tokens, key_heads, size)
+        d_query, by_part = _like(query), floats(2, parts, tokens, key_heads, size).zero_()
         tensors = *_heads(query, key, value, out, d_out, d_query), *by_part.unbind()
         call("tree_attention_backward", *tensors, parts, log_totals, *ctx.tree)
         d_key, d_value = by_part.sum(1, keepdim=True).transpose(2, 3)
@@ -63,7 +63,7 @@ def cached(
     table: Tensor,
 ) -> Tensor:
     """Stores the new keys and values in `own`, and attends to both pools. cached.c describes the table."""
-    out, log_totals = _like(query), torch.empty(query.shape[1] * query.shape[2])
+    out, log_totals = _like(query), floats(query.shape[1] * query.shape[2])
     pools: list[Tensor | int] = [*prompts, prompts[0].shape[2], *own, own[0].shape[2]]
     shape = _shape(query, key, scale, window)
     call("cached_attention", *_heads(query, key, value, out), log_totals, *pools, table, *shape)

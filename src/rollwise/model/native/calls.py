@@ -10,11 +10,21 @@ def serves(tensor: Tensor) -> bool:
     return tensor.is_cpu and library.load() is not None
 
 
+def floats(*shape: int) -> Tensor:
+    """Whatever the program has made torch's default dtype and device."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
 def call(name: str, *arguments: Tensor | float) -> int:
     """A tensor is passed as its address, so the caller answers for its dtype and its layout."""
-    values = [each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
+    values = [_address(each) if isinstance(each, Tensor) else each for each in arguments]
     result: int = getattr(library.load(), name)(*values)
     return result
+
+
+def _address(tensor: Tensor) -> int:
+    assert tensor.is_cpu
+    return tensor.data_ptr()
 
 
 def as_rows(tensor: Tensor) -> tuple[Tensor, int, int]:

@@ -1,9 +1,8 @@
 """A frozen float32 linear layer on the kernel of matmul.c."""
 
-import torch
 from torch import Tensor
 
-from rollwise.model.native.calls import call
+from rollwise.model.native.calls import call, floats
 
 
 class PanelLinear:
@@ -12,12 +11,12 @@ class PanelLinear:
         self.outputs, self.inputs = weight.shape
         self.width = call("panel_width")
         self.padded = self.outputs + -self.outputs % self.width
-        self.panels = torch.empty(self.padded // self.width, self.inputs, self.width)
+        self.panels = floats(self.padded // self.width, self.inputs, self.width)
         call("pack_weight", weight.float().contiguous(), self.panels, self.outputs, self.inputs)
 
     def __call__(self, rows: Tensor) -> Tensor:
         assert rows.shape[-1] == self.inputs
-        out = torch.empty(*rows.shape[:-1], self.padded)
+        out = floats(*rows.shape[:-1], self.padded)
         count = rows.numel() // self.inputs
         call("packed_linear", rows.float().contiguous(), self.panels, out, count, self.padded, self.inputs)
         if self.padded != self.outputs:

@@ -1,0 +1,92 @@
+"""The sampler and the learner on a GPU, against plain transformers on the CPU."""
+
+import pytest
+import torch
+
+from rollwise.model import ragged
+from rollwise.model.tree_attention import ByBlock, ByBranch
+from tests.model.test_tree_attention import random_pack
+from tests.runs import train
+from tests.test_parity import PROMPTS, check
+from tests.tiny import FAMILIES, OTHERS, Rig, assert_close, episode_of, lessons_of, plain_logprobs, plain_model
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+CUDA = torch.device("cuda")
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
+def test_logprobs_and_gradients_equal_plain_transformers(model_of, family):
+    check(Rig(model_of(family), device="cuda"), plain_model(model_of(family)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_so_do_a_small_cache_recomputed_activations_and_top_p(model_of, family):
+    rig = Rig(model_of(family), {"sampling.top_p": 0.8}, device="cuda", cache=150, micro=40, recompute=True)
+    check(rig, plain_model(model_of(family)), top_p=0.8)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_graphs_are_replayed_where_they_can_be(model_of, monkeypatch, dynamic):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(id(graph)), replay(graph)))
+    folder = model_of()
+    rig = Rig(
+        folder,
+        {"model.overrides": {"rope_scaling": {"type": "dynamic", "factor": 2.0}} if dynamic else {}},
+        device="cuda",
+    )
+    for _ in range(2):
+        for episode in rig.sample(PROMPTS, size=20, limit=150):
+            assert_close(episode.logprobs, plain_logprobs(plain_model(folder), episode).detach())
+    assert not replays if dynamic else len(replays) > 40
+
+
+@pytest.mark.parametrize("window", [None, 4, 70])
+def test_flash_attention_equals_the_masked_calls(window):
+    packed = random_pack(3)
+    inputs = [torch.randn(1, n, len(packed.tokens), 64, device=CUDA).bfloat16().requires_grad_() for n in (4, 2, 2)]
+    assert ragged.takes_flash(inputs[0], inputs[2]) == (torch.cuda.get_device_capability() >= (8, 0))
+    outs = [way(packed, CUDA)(*inputs, 0.125, window) for way in (ByBranch, ByBlock)]
+    got, expected = ([out, *torch.autograd.grad(out.square().sum(), inputs)] for out in outs)
+    assert all(torch.dist(one, other) < 0.02 * other.norm() for one, other in zip(got, expected, strict=True))
+
+
+@pytest.mark.parametrize("lora", [None, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_stays_close(model_of, family, lora):
+    settings = {"model.lora": lora, "algorithm.kl_coef": 0.1}
+    long = lessons_of([episode_of([1, 5, 6], [4 + (index * turn) % 20 for index in range(150)]) for turn in (1, 3, 7)])
+    rig = Rig(model_of(family), settings, dtype="bfloat16", device="cuda", micro=320)
+    wide, narrow = (
+        torch.cat([each.flatten().cpu() for each in one.gradients(long).values()])
+        for one in (Rig(model_of(family), settings), rig)
+    )
+    assert torch.dist(wide, narrow) < 0.15 * wide.norm()
+
+    rig.submit(PROMPTS, size=8)
+    ended = dict(pair for _ in range(4) for pair in rig.sampler.step())
+    rig.sampler.update(rig.learner.weights, 1)  # the unfinished are read again
+    assert 0 <= rig.learn(lessons_of(list((ended | rig.finish()).values())))["mismatch/kl"] < 0.002
+
+
+def test_waits_for_the_gpu_do_not_grow_with_the_episodes(tiny):
+    def waits(size):
+        rig = Rig(tiny, dtype="bfloat16", device="cuda")
+        rig.chat.end_tokens = frozenset()
+        rig.learn(lessons_of(rig.sample(PROMPTS, limit=3)))
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with pytest.warns(UserWarning, match="synchroniz") as caught:
+                rig.learn(lessons_of(rig.sample(PROMPTS, size=size, limit=6), size))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return len(caught)
+
+    assert waits(40) <= waits(2) + 5
+
+
+@pytest.mark.parametrize("settings", [{}, {"run.max_staleness": 2}, {"model.lora": True, "algorithm.kl_coef": 0.01}])
+def test_a_whole_run_in_bfloat16(tiny, tmp_path, settings):
+    result = train(tiny, tmp_path, settings | {"model.device": "cuda", "model.dtype": "bfloat16", "run.steps": 6})
+    assert result.ok and all(row["update_norm"] > 0 for row in result.metrics)
+    plain_model(result.model_dir)
