@@ -93,7 +93,7 @@ def test_a_private_ray_learns_as_one_process_does_and_a_killed_sampler_loses_not
     monkeypatch.undo()
     assert_learned(result.metrics)
     printed = capsys.readouterr()
-    assert printed.err.count("died. It is restarted") == 1 and not printed.out
+    assert printed.err.count("It is restarted") == 1 and not printed.out
     assert hosts == {"127.0.0.1"}
     assert any("gcs_server" in each for each in commands) and not any("dashboard.py" in each for each in commands)
     assert not any(map(is_alive, started))

@@ -38,4 +38,6 @@ def result_of(call: Call, who: str, seconds: float | None = None, writes: bool =
 def _brief(error: BaseException) -> str:
     """Ray's own messages give the actor's particulars on indented lines."""
     lines = [line for line in str(error).splitlines() if not line.startswith("\t")]
+    if getattr(error, "actor_init_failed", False):  # a traceback, as when its machine lacks a library
+        lines = str(error).strip().splitlines()[-1:]
     return " ".join(" ".join(lines).split())[:400].rstrip(".") + "."

@@ -7,10 +7,13 @@ it ends all that it started.
 import sys
 import tempfile
 from contextlib import suppress
+from typing import Any
 
 import psutil
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+
+LEAN: dict[str, Any] = {"prestart_worker_first_driver": False, "enable_metrics_collection": False}
 
 
 class QuietNode(Node):
@@ -30,7 +33,7 @@ def serve(cpus: int, gpus: int, head: str | None, folder: str) -> None:
         temp_dir=folder,
         no_monitor=True,
         dashboard_agent_listen_port=0,
-        _system_config=None if head else {"prestart_worker_first_driver": False, "enable_metrics_collection": False},
+        _system_config=None if head else LEAN,
     )
     node = QuietNode(settings, head=head is None, shutdown_at_exit=False, spawn_reaper=True)
     print(node.gcs_address, flush=True)

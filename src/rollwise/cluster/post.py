@@ -56,14 +56,13 @@ class Post:
             death = error
         while self.restarts < MOST_RESTARTS:
             self.restarts += 1
-            self.notify(f"{self.name} died. It is restarted, and its {len(self.decoding)} answers are sampled again.")
+            self.notify(f"{_cause(death)}It is restarted, and its {len(self.decoding)} answers are sampled again.")
             try:
                 self._restart()
                 return None
             except DiedError as error:
                 death = error
-        cause = str(death).removesuffix(AGAIN)
-        raise RunError(f"{cause}Restarting it {MOST_RESTARTS} times did not help. {AGAIN}")
+        raise RunError(f"{_cause(death)}Restarting it {MOST_RESTARTS} times did not help. {AGAIN}")
 
     def _restart(self) -> None:
         ray.kill(self.actor)
@@ -78,3 +77,7 @@ class Post:
             ticket.lost = True
             if key in self.decoding:
                 self.hand_over(ticket)
+
+
+def _cause(death: DiedError) -> str:
+    return str(death).removesuffix(AGAIN)

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import ray
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 COLLECTIVE_TIME = timedelta(minutes=30)
 
@@ -29,10 +30,10 @@ def join(meeting: Meeting, listener: socket.socket | None, rank: int, size: int,
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    store: dist.Store
+    store: Store
     if isinstance(meeting, Path):
-        store = dist.FileStore(str(meeting), size)
+        store = FileStore(str(meeting), size)
     else:
-        store = dist.TCPStore(*meeting, size, rank == 0, master_listen_fd=listener.detach() if listener else None)
+        store = TCPStore(*meeting, size, rank == 0, master_listen_fd=listener.detach() if listener else None)
     backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIME)

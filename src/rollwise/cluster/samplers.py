@@ -30,7 +30,8 @@ class SamplerPool:
         return bool(self.ended) or any(post.decoding for post in self.posts)
 
     def submit(self, request: Request) -> None:
-        post, gone = self.filling.pop(request.prompt_ids, None) or (min(self.posts, key=lambda p: len(p.tickets)), 0)
+        freest = min(self.posts, key=lambda post: len(post.tickets))
+        post, gone = self.filling.pop(request.prompt_ids, (freest, 0))
         if gone + 1 < self.group_size:
             self.filling[request.prompt_ids] = post, gone + 1
         ticket = Ticket(request, next(self.keys))
@@ -75,10 +76,11 @@ class SamplerPool:
     def update(self, weights: Weights | None, version: int) -> None:
         assert weights is None or isinstance(weights, ShardedWeights)
         self._hear(self.posts)
+        buckets = None
         if weights is not None:
             for post in self.posts:
                 post.buckets = None  # so that the store never holds two versions
-        buckets = weights and weights.buckets()
+            buckets = weights.buckets()
         for post in self.posts:
             post.update(buckets, version)
         self._hear(self.posts)

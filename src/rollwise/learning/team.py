@@ -51,4 +51,5 @@ class Team:
 
 def own_part(tensor: Tensor) -> Tensor:
     """The rows that this rank holds, sharing their memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
