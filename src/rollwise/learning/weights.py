@@ -33,7 +33,7 @@ class PolicyWeights:
     dtype: torch.dtype
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return self.policy.sampling_weights()
+        return self.policy.sampling_weights(self.dtype)
 
     def write(self, folder: Path) -> None:
         if self.policy.adapter is None:

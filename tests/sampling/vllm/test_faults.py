@@ -163,6 +163,12 @@ def test_pieces_draw_afresh_and_end_at_the_servers_context(tiny, serve, monkeypa
     assert len(set(episode.token_ids)) > 10 and "--max-model-len" in rig.notices[-1]
 
 
+def test_another_name_or_dtype_that_passes_the_check_is_pointed_out(tiny, serve, tmp_path):
+    with connected(tiny, [serve(save_model(tmp_path), dtype="bfloat16")]) as rig:
+        assert f"launched with {tmp_path}, and model.name is {tiny}" in rig.notices[1]
+        assert "--dtype float32" in rig.notices[2]
+
+
 def test_seeds_are_kept_from_a_server_that_they_would_kill(tiny, serve):
     server = serve()
     server.chunks = True

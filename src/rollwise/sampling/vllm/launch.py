@@ -2,7 +2,9 @@
 
 import json
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rollwise.config.schema import ModelSettings
@@ -63,6 +65,24 @@ class Needs:
         if self.model.lora and launched.lora_rank < self.model.lora.rank:
             most = f"adapters up to rank {launched.lora_rank}" if launched.lora_rank else "no adapters"
             raise ServerError(f"The vLLM server at {url} takes {most}, and model.lora.rank is {self.model.lora.rank}.")
+
+    def doubts(self, launched: Launched) -> Iterator[str]:
+        """What is no reason to refuse a server, but may spoil a run."""
+        name = str(self.model.name)
+        if Path(launched.source).resolve() != Path(name).expanduser().resolve():
+            yield (
+                f"A vLLM server was launched with {launched.source}, and model.name is {name}. Make sure that they "
+                "are the same model: in 16 bits the check cannot tell a lightly trained copy from its original."
+            )
+        if launched.dtype is None:
+            yield "A vLLM server does not show its settings at /server_info, so the check allows for 16 bits."
+        elif launched.dtype != self.dtype:
+            yield (
+                f"A vLLM server computes in {launched.dtype} and the learner in {self.dtype}, so they round small "
+                f"updates differently. Launch it with --dtype {self.dtype}."
+            )
+        if not launched.takes_seeds:
+            yield "run.seed does not reach a vLLM server on a CPU, unless it has --no-enable-chunked-prefill."
 
     def advice(self) -> str:
         model, variables = self.model, ["VLLM_SERVER_DEV_MODE=1"]

@@ -55,10 +55,8 @@ def open_fleet(
             raise InputError(f"sampling.urls: {error} {needs.advice()}") from None
         where = servers[0].url if len(servers) == 1 else f"{len(servers)} servers"
         notify(f"Sampling with vLLM on {where}. Its log-probs are {gap:.1g} from the learner's on average.")
-        if not all(server.launched.dtype for server in servers):
-            notify("A vLLM server does not show its settings at /server_info, so the check allows for 16 bits.")
-        if not all(server.launched.takes_seeds for server in servers):
-            notify("run.seed does not reach a vLLM server on a CPU, unless it has --no-enable-chunked-prefill.")
+        for doubt in dict.fromkeys(doubt for server in servers for doubt in needs.doubts(server.launched)):
+            notify(doubt)
         try:
             yield fleet
         except ServerError as error:
