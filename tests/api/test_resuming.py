@@ -236,3 +236,17 @@ def test_running_out_of_memory_saves_the_last_whole_step(tiny, tmp_path, monkeyp
     with pytest.raises(rollwise.RunError, match="Out of memory"):
         train(tiny, tmp_path, {"run.steps": 5})
     assert open_run(tmp_path).checkpoint_steps() == [2]
+
+
+def test_a_sampler_that_cannot_take_new_weights_loses_no_step(tiny, tmp_path, monkeypatch):
+    def fail_at_two(_, weights, version):
+        if version == 2:
+            raise rollwise.RunError("no room")
+
+    with monkeypatch.context() as patch, pytest.raises(rollwise.RunError, match="no room"):
+        before_each_call(patch, NativeSampler, "update", fail_at_two)
+        train(tiny, tmp_path / "parts", {"run.steps": 3})
+    assert open_run(tmp_path / "parts").checkpoint_steps() == [2]
+    for name in ("parts", "whole"):
+        train(tiny, tmp_path / name, {"run.steps": 3})
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")

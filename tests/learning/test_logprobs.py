@@ -33,7 +33,7 @@ def test_a_large_vocabulary_never_has_all_its_logits_at_once():
     with LargestTensor() as largest:
         result = token_logprobs(states, head, Targets(rows, tokens, Distribution(), LogitTransform(), torch.float32))
         got = gradients(result.cut @ weights, states, head.weight)
-    assert largest.size <= logprobs.LOGITS_PER_CHUNK < 512 * 150_000 / 4
+    assert largest.size <= logprobs.LOGITS_PER_CHUNK["cpu"] < 512 * 150_000 / 4
 
     plain = head(states).log_softmax(-1)
     torch.testing.assert_close(result.cut, plain[rows, tokens], atol=1e-4, rtol=0)
@@ -44,7 +44,7 @@ def test_a_large_vocabulary_never_has_all_its_logits_at_once():
 @pytest.mark.parametrize("top_k", [0, 4])
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(scale=3.0, cap=2.0)])
 def test_values_and_gradients_also_where_the_sampled_token_is_outside_the_cut(monkeypatch, top_k, transform):
-    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 40)
+    monkeypatch.setitem(logprobs.LOGITS_PER_CHUNK, "cpu", 40)
     torch.manual_seed(0)
     head, states = torch.nn.Linear(5, 20), torch.randn(8, 5, requires_grad=True)
     rows, tokens, weights = torch.randint(8, (30,)), torch.randint(20, (30,)), torch.randn(2, 30)

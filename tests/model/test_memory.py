@@ -38,7 +38,7 @@ def test_full_training_of_8b_is_refused_on_80_gb_with_the_estimate_and_remedies(
 def test_lora_on_8b_is_planned_within_80_gb(longest, staleness):
     shape, config = eight_billion({"model.lora": True, "algorithm.kl_coef": 0.04, "run.max_staleness": staleness})
     resident = resident_bytes(shape, config, H100, Device(H100_BYTES, 1, 1), learns=True)
-    assert "the reference" not in resident and sum(resident.values()) < 32 * GIB
+    assert "the reference" not in resident and sum(resident.values()) < 33 * GIB
     sizes = plan_sizes(shape, config, H100, longest, H100_BYTES, learns=True)
     assert sizes.cache_tokens >= 2 * longest
     assert sizes.recompute or longest == 2048

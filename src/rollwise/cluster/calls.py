@@ -30,7 +30,7 @@ def result_of(call: Call, who: str, seconds: float | None = None, writes: bool =
             raise cause from None
         raise RunError(f"{who} failed: {type(cause).__name__}: {_brief(cause)} {AGAIN}") from error
     except GetTimeoutError:
-        raise DiedError(f"{who} did not answer in {seconds:.0f} s. Check its machine. {AGAIN}") from None
+        raise DiedError(f"{who} did not answer in time. Check its machine. {AGAIN}") from None
     except RayError as error:
         raise DiedError(f"{who} died: {_brief(error)} {AGAIN}") from None
 

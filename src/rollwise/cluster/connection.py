@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,13 +11,15 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from rollwise.cluster.calls import DiedError
 from rollwise.errors import InputError, RunError
 
 PRIVATE = {
@@ -70,7 +73,14 @@ def private_ray(cpus: int, gpus: int) -> Iterator[None]:
     if ray.is_initialized():
         raise InputError("This process is connected to a Ray already. Set cluster.address=auto to use that one.")
     with privately(), private_node(cpus, gpus) as address, joined_ray(address):
-        yield
+        logs = Path(ray.get_runtime_context().get_temp_dir(), "session_latest", "logs")
+        try:
+            yield
+        except DiedError as error:  # what a crash printed is there alone, and the node deletes its folder
+            kept = tempfile.mkdtemp(prefix="rollwise-ray-logs-")
+            with suppress(OSError):
+                shutil.copytree(logs, kept, dirs_exist_ok=True)
+            raise DiedError(f"{error} Ray's logs are in {kept}.") from None
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch.func import functional_call
 
 from rollwise.config.schema import ModelSettings
 from rollwise.model import loading
+from rollwise.model.lora import rounded_fairly
 from rollwise.model.policy import Policy
 
 Whole = Iterator[tuple[list[str], Tensor]]  # a tied weight has several names
@@ -29,7 +30,7 @@ def whole_weights(policy: Policy, dtype: torch.dtype) -> Whole:
     for weight, own in names.items():
         if own[0].endswith(".base_layer.weight"):
             adapted = model.get_submodule(own[0].removesuffix(".base_layer.weight"))
-            whole = _merged(adapted).to(dtype)
+            whole = rounded_fairly(_merged(adapted), dtype)
         else:
             whole = _whole(weight.detach().to(dtype))
         yield [name.replace(".base_layer.", ".") for name in own], whole

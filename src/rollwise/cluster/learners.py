@@ -69,7 +69,7 @@ class ShardedLearner:
         self.each("save_model", folder.absolute(), writes=True)
         tokenizer.save_pretrained(folder)
 
-    def require_shared(self, folder: Path, writes: bool) -> None:
+    def require_shared(self, folder: Path, writes: bool, setting: str = "run.dir") -> None:
         """A folder of the same name on another disk must not pass, so a run looks for a file that it has just made."""
         sign = folder.absolute() / f"sign-{secrets.token_hex(8)}" if writes else folder.absolute()
         try:
@@ -81,8 +81,8 @@ class ShardedLearner:
                 sign.unlink(missing_ok=True)
         if not all(seen):
             raise InputError(
-                f"Learner {seen.index(False)} cannot see {folder.absolute()}, which is for its part of each "
-                "checkpoint. Put run.dir on a disk that every learner's machine has at the same path."
+                f"Learner {seen.index(False)} cannot see {folder.absolute()}. "
+                f"Put {setting} on a disk that every learner's machine has at the same path."
             )
 
     def each(self, method: str, *arguments: object, **options: Any) -> list[Any]:
@@ -122,6 +122,8 @@ class ShardedWeights:
         return self.buckets().tensors()
 
     def write(self, folder: Path) -> None:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        self.learner.require_shared(folder.parent, writes=True, setting="sampling.weights_dir")
         self.learner.each("write_for_servers", folder.absolute(), writes=True)
 
     def logprobs(self, episodes: Sequence[Episode], distribution: Distribution) -> list[list[float]]:

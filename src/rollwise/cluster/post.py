@@ -1,5 +1,6 @@
 """One sampler's place in the cluster, which outlasts the actors that fill it."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ from rollwise.model.memory import Sizes
 
 MOST_RESTARTS = 3  # on one version of the weights; more would be a fault that restarting does not cure
 ANSWER_S = STUCK_S / 2  # a sampler that is silent for so long counts as dead
+LEAST_WAIT_S = 5.0  # to fetch an answer that came long ago
 
 
 class Post:
@@ -31,14 +33,20 @@ class Post:
         self.call: Call | None = None
         self.buckets: Buckets | None = None
         self.version = self.restarts = 0
+        self.deadline = 0.0  # of the call
 
     def open(self, settings: ModelSettings, kernels: Kernels, sizes: Sizes) -> None:
         self.opening = settings, kernels, sizes
-        self.call = self.actor.open.remote(*self.opening)
+        self.call, self.deadline = self.actor.open.remote(*self.opening), time.monotonic() + ANSWER_S
 
     def send(self, method: str, *arguments: object) -> None:
         orders, self.orders = self.orders, []
         self.call = getattr(self.actor, method).remote(orders, *arguments)
+        self.deadline = time.monotonic() + ANSWER_S
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self.deadline - time.monotonic(), LEAST_WAIT_S)
 
     def update(self, buckets: Buckets | None, version: int) -> None:
         self.buckets, self.version, self.restarts = buckets or self.buckets, version, 0
@@ -51,7 +59,7 @@ class Post:
         """The result of the last call, or None if the actor died and a new one has taken its place."""
         call, self.call = self.call, None
         try:
-            return result_of(call, self.name, ANSWER_S)
+            return result_of(call, self.name, self.seconds_left)
         except DiedError as error:
             death = error
         while self.restarts < MOST_RESTARTS:
@@ -62,7 +70,7 @@ class Post:
                 return None
             except DiedError as error:
                 death = error
-        raise RunError(f"{_cause(death)}Restarting it {MOST_RESTARTS} times did not help. {AGAIN}")
+        raise DiedError(f"{_cause(death)}Restarting it {MOST_RESTARTS} times did not help. {AGAIN}")
 
     def _restart(self) -> None:
         ray.kill(self.actor)

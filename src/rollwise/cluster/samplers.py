@@ -5,7 +5,7 @@ from itertools import count
 import ray
 
 from rollwise.cluster.learners import ShardedWeights
-from rollwise.cluster.post import ANSWER_S, Post
+from rollwise.cluster.post import Post
 from rollwise.cluster.tickets import Ticket
 from rollwise.config.schema import Config
 from rollwise.episodes import Episode
@@ -60,7 +60,7 @@ class SamplerPool:
         working = [post for post in self.posts if post.call is not None]
         if working and not self.in_step:
             calls = [post.call for post in working]
-            ray.wait(calls, timeout=ANSWER_S)
+            ray.wait(calls, timeout=min(post.seconds_left for post in working))
             done, _ = ray.wait(calls, num_returns=len(calls), timeout=0)
             working = [post for post in working if post.call in done] or working
         self._hear(working)
@@ -69,9 +69,13 @@ class SamplerPool:
 
     def rest(self) -> None:
         self._hear(self.posts)
-        for post in self.posts:
-            post.send("rest")
-        self._hear(self.posts)
+        awake = self.posts
+        while awake:
+            restarts = {post: post.restarts for post in awake}
+            for post in awake:
+                post.send("rest")
+            self._hear(awake)
+            awake = [post for post in awake if post.restarts > restarts[post]]  # it came back with its weights
 
     def update(self, weights: Weights | None, version: int) -> None:
         assert weights is None or isinstance(weights, ShardedWeights)

@@ -49,6 +49,12 @@ def start_cluster(
     memories = [result_of(call, "A new actor", START_S) for call in [actor.memory.remote(device) for actor in actors]]
     if folder is not None:
         learner.require_shared(folder, writes=learns)
+    if (
+        not posts
+        and config.sampling.weights_dir
+        and (served := Path(config.sampling.weights_dir).expanduser()).is_dir()
+    ):
+        learner.require_shared(served, writes=True, setting="sampling.weights_dir")
     kernels = result_of(learner.ranks[0].run.remote(choose_kernels), "Learner 0")
     sizes = plan_devices(shape, config, kernels, longest, placement.devices(memories), learns)
 

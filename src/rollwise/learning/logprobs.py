@@ -35,9 +35,9 @@ class Targets:
 
     def chunks(self, rows: int, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """For each chunk: its rows, its targets, and their rows within it."""
-        size = max(1, LOGITS_PER_CHUNK // vocabulary)
+        size = max(1, LOGITS_PER_CHUNK[self.rows.device.type] // vocabulary)
         starts = range(0, rows, size)
-        counts = torch.bincount(self.rows // size, minlength=len(starts)).tolist()  # the one wait for a GPU
+        counts = torch.bincount(self.rows // size, minlength=len(starts)).tolist()  # so that no chunk waits for the GPU
         for start, mine in zip(starts, self.rows.argsort(stable=True).split(counts), strict=True):
             yield slice(start, start + size), mine, self.rows[mine] - start
 
@@ -70,7 +70,7 @@ class _Chunked(torch.autograd.Function):
         ctx: Any, states: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Targets
     ) -> tuple[Tensor, Tensor, Tensor]:
         distribution = targets.distribution
-        cut, uncut, entropy = (torch.empty(len(targets.rows), device=states.device) for _ in range(3))
+        cut, uncut, entropy = (states.new_empty(len(targets.rows), dtype=torch.float32) for _ in range(3))
         ctx.head = weight, bias
         weight, bias = (None if each is None else each.to(targets.dtype) for each in (weight, bias))
         ctx.vocabulary = states.shape[1] if weight is None else len(weight)

@@ -56,6 +56,7 @@ class Optimizer:
         """Returns the norm of the change. One weight at a time, so that measuring it needs no copy of the model."""
         settings, moves = self.settings, []
         shrink = max(gradient_norm / (settings.max_grad_norm or math.inf), 1.0)
+        scale = own_part(next(iter(self.weights.values()))).new_tensor(shrink) if shrink > 1 else None
         for name, weight in self.weights.items():
             if weight.grad is None:
                 continue
@@ -69,7 +70,7 @@ class Optimizer:
                 [],
                 [self.state[f"{name}:steps"]],
                 fused=True,
-                grad_scale=own.new_tensor(shrink) if shrink > 1 else None,
+                grad_scale=scale,
                 amsgrad=False,
                 beta1=settings.betas[0],
                 beta2=settings.betas[1],

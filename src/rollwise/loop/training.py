@@ -67,7 +67,11 @@ class Loop:
         taught, self._whole_at = time.perf_counter(), None
         with self.driver.paused():
             batch = collector.settle(batch, learned.unreached)
-            collector.rollouts.sampler.update(self.learner.weights if lessons else None, batch.step)
+            fault = None
+            try:
+                collector.rollouts.sampler.update(self.learner.weights if lessons else None, batch.step)
+            except Exception as error:  # the learner has made the step, so it is recorded and saved first
+                fault = error
 
         lessons = [lesson for lesson in lessons if lesson.serial not in learned.unreached]
         row = batch_metrics(batch, lessons, self.config, len(collector.prompts.sources) > 1) | learned.metrics
@@ -80,6 +84,8 @@ class Loop:
         self.recorder.add_row(row)
         self.step, self._whole_at = batch.step, self.learner.updates
         self.empty_steps = 0 if lessons else self.empty_steps + 1
+        if fault is not None:
+            raise fault
 
         self.listener.stepped(row)
         self._announce(row | self._evaluate_if_due(last=self.step == self.config.run.steps, announce=False))

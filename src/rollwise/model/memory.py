@@ -14,7 +14,7 @@ from rollwise.model.kernels import DTYPES, Kernels
 from rollwise.model.shape import Shape
 
 GIB = 2**30
-LOGITS_PER_CHUNK = 2**24  # the learner computes this many logits at a time, whatever the batch
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}  # the learner computes this many logits at a time, whatever the batch
 CHUNKS_KEPT = 3  # for the backward pass, which computes any others again
 SAMPLED_LOGITS = 2**26  # the most in one decoding step
 MOST_MICRO_BATCH_TOKENS = 2**15
@@ -57,7 +57,8 @@ def resident_bytes(shape: Shape, config: Config, kernels: Kernels, device: Devic
     size, lora = DTYPES[kernels.dtype].itemsize, config.model.lora is not None
     stored = size if lora else 4
     sharded, share = config.cluster.engine == "ray", device.learners / config.cluster.learners
-    logits = 3 * SAMPLED_LOGITS * device.samplers + (CHUNKS_KEPT + 3) * LOGITS_PER_CHUNK * device.learners
+    chunk = LOGITS_PER_CHUNK[torch.device(kernels.device).type]
+    logits = 3 * SAMPLED_LOGITS * device.samplers + (CHUNKS_KEPT + 3) * chunk * device.learners
     parts: dict[str, float] = {
         "weights": share * shape.weights * stored,
         COPY: device.samplers * shape.weights * size,
