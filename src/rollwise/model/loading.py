@@ -108,8 +108,9 @@ def layers_of(module: torch.nn.Module) -> list[torch.nn.Module]:
 
 def load_weights(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> Model:
     with _reading(settings, "weights") as source:
+        # Left to itself, transformers may fetch code from the hub and put it in the place of layers.
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            **source, config=config, dtype=dtype, output_loading_info=True
+            **source, config=config, dtype=dtype, output_loading_info=True, use_kernels=False
         )
         model, report = loaded
         if report["missing_keys"]:
