@@ -9,8 +9,8 @@ from rollwise.api.training import run_training
 from rollwise.loop.listener import Listener
 
 
-class _EnoughError(Exception):
-    pass
+class _EnoughError(BaseException):
+    """The loop would save on an `Exception`."""
 
 
 def watch(recipe: str | None, settings: dict, steps: int, on_step: Callable, data=None, rewards=None) -> None:

@@ -172,7 +172,7 @@ def test_fused_adapters_on_narrowed_weights_equal_plain_peft(model_of, tmp_path,
     assert not any(linear.multiply for linear in rig.sampler.replica.linears)
     rig.learn(lessons)
     rig.sampler.update(rig.learner.weights, 1)
-    rig.policy.save_adapter(tmp_path / "adapter")
+    rig.learner.save_adapter(tmp_path / "adapter")
     adapted = peft.PeftModel.from_pretrained(plain_model(folder).float(), tmp_path / "adapter", is_trainable=True)
     check(rig, adapted.get_base_model())
 

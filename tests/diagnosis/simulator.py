@@ -7,8 +7,8 @@ from itertools import count
 import numpy as np
 import yaml
 
-from rollwise.config.schema import Config
-from rollwise.records.format import FORMAT, HEADER_KEY, RunPaths
+from rollwise.config.schema import HEADER_KEY, Config
+from rollwise.records.format import FORMAT, RunPaths
 
 
 def ramp(first, last, begin, end):

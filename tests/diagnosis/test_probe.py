@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from rollwise.cli.findings import print_probe
-from rollwise.diagnosis.probe import assess, longer_limit
+from rollwise.diagnosis.lengths import longer_limit
+from rollwise.diagnosis.probe import assess
 from tests.diagnosis.simulator import Scenario
 
 CONFIG = Scenario().config

@@ -4,6 +4,7 @@ import json
 import signal
 from collections import Counter
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -19,8 +20,10 @@ from rollwise.diagnosis.series import History
 from rollwise.episodes import Failure, Grade, Group, Prompt, Score, Stop
 from rollwise.learning.checkpoints import Position
 from rollwise.loop.endings import starved
+from rollwise.loop.estimates import over_all_prompts
 from rollwise.loop.listener import describe_step
 from rollwise.loop.rollouts import Rollouts
+from rollwise.loop.turns import Turn, Turns
 from rollwise.records.reading import open_run
 from tests.loop.simulated import FAILS, RAMBLES, Simulation, in_turn
 from tests.runs import ROWS, before_each_call, groups_of, half_flat, same_weights, train, untimed, weights_of
@@ -200,3 +203,17 @@ def test_a_run_from_before_these_settings_resumes(tiny, tmp_path):
     position.write_text(json.dumps({k: v for k, v in json.loads(position.read_text()).items() if k != "flat_streaks"}))
     rows = train(tiny, tmp_path, {"run.steps": 3, "batch.revisit_flat": 0.5}).metrics
     assert ["groups/skipped" in row for row in rows] == [False, False, True]
+
+
+def test_the_finished_score_is_not_held_down_by_answers_that_were_cut_off():
+    seen = dict.fromkeys(["empty", "flat", "cut_off", "failed", "right", "wrong"], 0)
+    seen |= {"score": 0.5, "truncated": 0.5, "finished_score": 0.5, "finished_share": 0.5}
+    row = over_all_prompts([(Turn(n, n, "data", None, 1.0, True, False), seen) for n in range(3)], [], False)
+    assert (row["all_prompts/score"], row["all_prompts/finished"]) == (0.5, 1)
+
+
+def test_a_prompt_that_is_queued_again_is_never_skipped():
+    prompts = SimpleNamespace(index_at=lambda serial, seed: 0, source_of=lambda index: "data")
+    turns = Turns(prompts, load({"batch.revisit_flat": 0.01}).config, {0: Streak(9, 0.0, False)})
+    assert all(turns.draw(serial, 0, again=True).sampled for serial in range(20))
+    assert not all(turns.draw(serial, 0, again=False).sampled for serial in range(20))

@@ -11,8 +11,11 @@ import torch
 
 import rollwise
 from rollwise.episodes import Stop
+from rollwise.errors import RunError
 from rollwise.learning.reference import Reference
 from rollwise.model.network import Network
+from rollwise.records.reading import open_run
+from rollwise.records.trackers import Trackers
 from rollwise.sampling.engine import NativeSampler
 from tests.runs import (
     ROWS,
@@ -257,3 +260,15 @@ def test_blank_answers_that_fool_the_reward_are_no_success(tiny, tmp_path, monke
     alter_episodes(monkeypatch, lambda episode: replace(episode, text="", stop=Stop.EOS))
     result = train(tiny, tmp_path, {"run.steps": 9}, [constant(1.0)])
     assert not result.ok and "100% of answers are blank" in result.message
+
+
+def test_trackers_hear_of_a_step_that_was_saved_before_an_error(tiny, tmp_path, monkeypatch):
+    def fail(*_):
+        raise RunError("no room for the weights")
+
+    logged = []
+    before_each_call(monkeypatch, Trackers, "log", lambda _, row: logged.append(row["step"]))
+    before_each_call(monkeypatch, NativeSampler, "update", fail)
+    with pytest.raises(RunError, match="no room"):
+        train(tiny, tmp_path)
+    assert logged == open_run(tmp_path).checkpoint_steps() == [1]

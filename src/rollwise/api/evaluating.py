@@ -20,7 +20,7 @@ def run_evaluation(job: Job, saved: tuple[Run, Path] | None, listener: Listener)
     """Of a run's checkpoint, or else of the model that the settings name."""
     config, (run, checkpoint) = job.config, saved or (None, None)
     if config.data.eval:  # the training prompts are not needed, and may be gone
-        config = config.model_copy(update={"data": config.data.model_copy(update={"train": config.data.eval})})
+        config = config.model_copy(update={"data": config.data.model_copy(update={"train": []})})
     require_model_and_data(config)
     if run is not None:
         if others := [str(c) for c in changed(run.config, config) if c.breaks_resume and c.key.startswith("model.")]:

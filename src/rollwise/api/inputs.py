@@ -9,6 +9,7 @@ from rollwise.config.loading import Loaded, load, override_layer
 from rollwise.config.schema import Config
 from rollwise.errors import InputError
 from rollwise.loop.listener import Listener
+from rollwise.tasks.naming import free_name, own_name
 from rollwise.tasks.rewards.loading import BUILT_INS
 
 PathLike = str | os.PathLike[str]
@@ -61,7 +62,7 @@ def job_from_python(
     def name_of(code: Any) -> Any:
         if not callable(code):
             return code
-        functions[name := _free_name(code, {*functions, *BUILT_INS})] = code
+        functions[name := free_name(own_name(code), {*functions, *BUILT_INS})] = code
         return name
 
     if rewards is not None:
@@ -79,9 +80,3 @@ def job_from_python(
     for notice in notices + loaded.notices:
         listener.notice(notice)
     return Job(loaded.config, objects, functions, loaded.blockers)
-
-
-def _free_name(function: Callable[..., Any], taken: set[str]) -> str:
-    inner = getattr(function, "func", function)  # of a functools.partial
-    name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
-    return next(each for each in (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3))) if each not in taken)

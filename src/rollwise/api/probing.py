@@ -12,16 +12,17 @@ from rollwise.api.prompt_lengths import context_of
 from rollwise.api.task import Task, open_task
 from rollwise.config.checks import require_trainable
 from rollwise.config.schema import Config
-from rollwise.diagnosis.probe import Probe, assess, longer_limit
+from rollwise.diagnosis.lengths import longer_limit
+from rollwise.diagnosis.probe import Probe, assess
+from rollwise.diagnosis.thresholds import CUT_OFF
 from rollwise.episodes import Episode, Fate, Grade, Group, Stop
 from rollwise.errors import InputError
 from rollwise.loop.collector import Batch
+from rollwise.loop.group_records import group_records
 from rollwise.loop.interrupt import Interrupt
 from rollwise.loop.listener import Listener
 from rollwise.loop.rollouts import seed_of, training_options
-from rollwise.loop.summaries import group_records
 
-TOLERABLE_CUT_OFF = 0.05
 LONGER_EPISODES = 32  # sampled again with a longer limit, to measure the limit to advise
 
 
@@ -74,7 +75,7 @@ def _longer_lengths(
 ) -> list[int] | None:
     limit, context = longer_limit(config), context_of(task.model_config)
     cut_off = fmean(episode.stop is Stop.LENGTH for group in groups for episode in group.episodes)
-    if cut_off <= TOLERABLE_CUT_OFF or (context and task.longest - config.sampling.max_new_tokens + limit > context):
+    if cut_off <= CUT_OFF.fine or (context and task.longest - config.sampling.max_new_tokens + limit > context):
         return None
     listener.notice(f"{cut_off:.0%} were cut off. Sampling some again with up to {limit} tokens.")
     again = _sample(config, task, parts, LONGER_EPISODES // 2, 2, limit)

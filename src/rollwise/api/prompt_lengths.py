@@ -9,9 +9,9 @@ from rollwise.config.schema import DataSettings
 from rollwise.errors import InputError
 from rollwise.model.chat import Chat
 from rollwise.tasks.data.prompts import PromptSet
+from rollwise.tasks.data.survey import BYTES_PER_MESSAGE
 
 LARGEST_MEASURED = 32  # by their bytes; enough to size memory by
-BYTES_PER_MESSAGE = 64  # a bound on what a template adds, for a prompt that is not yet a message
 
 
 def context_of(model_config: PreTrainedConfig) -> int | None:

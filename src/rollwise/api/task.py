@@ -77,7 +77,7 @@ def open_task(job: Job, listener: Listener, hold_out: bool, today: date | None =
             )
             return fitting, longest + new_tokens
 
-        train, longest = fit(data.train, config.sampling.max_new_tokens)
+        train, longest = fit(data.train, config.sampling.max_new_tokens) if data.train else (data.train, 0)
         held_out = None
         if data.eval is not None:
             held_out, longest_held_out = fit(data.eval, config.eval.max_new_tokens or config.sampling.max_new_tokens)

@@ -5,9 +5,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollwise.api.header import header_for
 from rollwise.api.inputs import Job
 from rollwise.api.parts import Parts, load_parts, memory_errors
-from rollwise.api.resuming import date_of, header_for, resume_position
+from rollwise.api.resuming import date_of, resume_position
 from rollwise.api.task import Task, open_task
 from rollwise.config.changes import default_run_dir
 from rollwise.config.checks import require_trainable

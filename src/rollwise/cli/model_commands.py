@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from rollwise.cli.config import Arguments, Waive, settings_from
-from rollwise.cli.findings import print_probe
+from rollwise.cli.findings import AsJson, print_probe
 from rollwise.cli.progress import listener_for
 from rollwise.config.checks import require_trainable
 from rollwise.errors import InputError
@@ -16,13 +16,12 @@ from rollwise.loop.listener import Listener, describe_score
 from rollwise.records.format import Row
 from rollwise.text import plain
 
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Step = Annotated[
     str | None, typer.Option("--step", metavar="N|best", help="Which of the run's checkpoints; the last by default.")
 ]
 
 
-def train(arguments: Arguments = None, waive: Waive = None, as_json: Json = False) -> None:
+def train(arguments: Arguments = None, waive: Waive = None, as_json: AsJson = False) -> None:
     """Train a model. The same command resumes the run."""
     loaded = settings_from(arguments, waive)
     if not loaded.blockers:
@@ -46,7 +45,7 @@ def train(arguments: Arguments = None, waive: Waive = None, as_json: Json = Fals
     raise typer.Exit(0 if result.ok else 1)
 
 
-def evaluate(arguments: Arguments = None, step: Step = None, as_json: Json = False) -> None:
+def evaluate(arguments: Arguments = None, step: Step = None, as_json: AsJson = False) -> None:
     """Score a model on held-out prompts. CONFIG may also be a run's folder, or one of its checkpoints."""
     from rollwise.api.evaluating import run_evaluation
     from rollwise.api.inputs import Job
@@ -65,7 +64,7 @@ def evaluate(arguments: Arguments = None, step: Step = None, as_json: Json = Fal
 def probe(
     arguments: Arguments = None,
     groups: Annotated[int, typer.Option(min=2, help="How many prompts to try.")] = 32,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Say, before training, whether this model can learn this task."""
     loaded = settings_from(arguments, None)

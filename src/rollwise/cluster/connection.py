@@ -43,7 +43,10 @@ def privately() -> Iterator[None]:
 
 @contextmanager
 def private_node(cpus: int, gpus: int, head: str | None = None) -> Iterator[str]:
-    """Gives the cluster's address. Its session is its own, so a signal to ours leaves it time for a checkpoint."""
+    """Gives the cluster's address. Its session is its own, so a signal to ours leaves it time for a checkpoint.
+
+    With `head` it joins that cluster as a further node, which is how several are tested on one machine.
+    """
     command = [sys.executable, "-P", "-m", "rollwise.cluster.node", str(cpus), str(gpus), *([head] if head else [])]
     with (
         tempfile.TemporaryFile("w+") as errors,

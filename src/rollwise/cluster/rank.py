@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from rollwise.algorithm.lessons import Lesson
-from rollwise.cluster import buckets, gathering, rendezvous
+from rollwise.cluster import buckets, gathering, rendezvous, saving
 from rollwise.cluster.actor import Worker
 from rollwise.cluster.sharding import Ranks
 from rollwise.config.schema import Config
@@ -114,7 +114,7 @@ class Rank(Worker):
 
     def save_model(self, folder: Path) -> None:
         weights = gathering.whole_weights(self.policy, DTYPES["float32"])
-        self._on_first(weights, lambda: gathering.save_model(weights, self.learner.config.model, folder))
+        self._on_first(weights, lambda: saving.save_model(weights, self.learner.config.model, folder))
 
     def _on_first(self, gathers: Iterator[object], write: Callable[[], None]) -> None:
         """One rank writes. All go through the gathers, even if it fails."""

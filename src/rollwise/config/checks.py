@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rollwise.config.keys import FIELDS, dotted
 from rollwise.config.placement import placement_faults, placement_notices
 from rollwise.config.presets import preset_layer
-from rollwise.config.schema import Config
+from rollwise.config.schema import Config, usual_buffer
 from rollwise.errors import InputError
 
 
@@ -101,7 +101,7 @@ def _size_faults(config: Config) -> Iterator[str]:
             f"batch.max_groups_tried={batch.tries} can never fill batch.groups={batch.groups}. Set it to "
             f"{batch.groups} or more, or to null for {10 * batch.groups}."
         )
-    if batch.revisit_flat < 1 and (batch.filter == "none" or not batch.min_std):
+    if batch.revisit_flat < 1 and batch.keeps_flat_groups:
         cause, fix = ("filter=none", "filter=score") if batch.filter == "none" else ("min_std=0", "min_std=0.001")
         yield (
             f"batch.revisit_flat skips prompts whose groups the filter drops, and with batch.{cause} it drops none. "
@@ -110,7 +110,7 @@ def _size_faults(config: Config) -> Iterator[str]:
     if overlong and overlong.buffer_tokens > limit:
         yield (
             f"reward.overlong.buffer_tokens={overlong.buffer_tokens} is more than sampling.max_new_tokens={limit}. "
-            f"Set it to {limit} or less; a fifth, {max(1, limit // 5)}, is usual."
+            f"Set it to {limit} or less; a fifth, {usual_buffer(limit)}, is usual."
         )
 
 

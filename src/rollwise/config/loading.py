@@ -12,13 +12,12 @@ from rollwise.config.importers.detection import import_file
 from rollwise.config.keys import FIELDS
 from rollwise.config.layers import Layer, layer_of, layer_of_override, nested, stack
 from rollwise.config.presets import preset_layer
-from rollwise.config.schema import Config
+from rollwise.config.schema import HEADER_KEY, Config, usual_buffer
 from rollwise.config.values import shown
 from rollwise.config.yaml_text import read_yaml
 from rollwise.errors import InputError
 
 RECIPES = Path(__file__).parent / "recipes"
-_RUN_HEADER = "rollwise"  # what a run folder's config.yaml holds beside the settings
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def load(
     preset = preset_layer(given.get("algorithm.preset"), _value(given, "batch.groups"))
     settings = stack(preset, base, chosen)
     if settings.get("reward.overlong") is not None:
-        settings.setdefault("reward.overlong.buffer_tokens", max(1, _value(given, "sampling.max_new_tokens") // 5))
+        settings.setdefault("reward.overlong.buffer_tokens", usual_buffer(_value(given, "sampling.max_new_tokens")))
     if settings.get("environment.factory") is not None:
         settings.setdefault("reward.functions", [{"name": "environment"}])
     config = Config.model_validate(nested(settings))
@@ -84,7 +83,7 @@ def _source_layer(source: str | Path | Mapping[str, Any] | None, chosen: Layer) 
 
 
 def _own_layer(tree: Mapping[str, Any]) -> Layer:
-    return layer_of({key: value for key, value in tree.items() if key != _RUN_HEADER})
+    return layer_of({key: value for key, value in tree.items() if key != HEADER_KEY})
 
 
 def _find(source: str | Path) -> Path:

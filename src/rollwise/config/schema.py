@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+HEADER_KEY = "rollwise"  # what a run folder's config.yaml holds beside the sections of settings
+
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -96,6 +98,10 @@ class Overlong(Section):
     """The penalty at the limit."""
 
 
+def usual_buffer(max_new_tokens: int) -> int:
+    return max(1, max_new_tokens // 5)
+
+
 class RewardSettings(Section):
     functions: list[RewardFunction] = [RewardFunction(name="math")]
     """The reward functions; a bare name stands for `{name: ...}`. With an `environment.factory`, the default is
@@ -172,6 +178,10 @@ class BatchSettings(Section):
     @property
     def tries(self) -> int:
         return self.max_groups_tried or 10 * self.groups
+
+    @property
+    def keeps_flat_groups(self) -> bool:
+        return self.filter == "none" or not self.min_std
 
 
 class AlgorithmSettings(Section):
@@ -275,3 +285,7 @@ class Config(Section):
     eval: EvalSettings = EvalSettings()
     run: RunSettings = RunSettings()
     cluster: ClusterSettings = ClusterSettings()
+
+    def without_secrets(self) -> dict[str, Any]:
+        """For trackers and reports, which get passed around: a reward function's arguments may hold a key."""
+        return self.model_dump(mode="json", exclude={"reward": {"functions": {"__all__": {"args"}}}})

@@ -23,7 +23,7 @@ class Lengths:
 
 
 def is_cut_off(episode: EpisodeRecord) -> bool:
-    return episode["stop"] not in (Stop.EOS, Stop.STRING)
+    return Stop(episode["stop"]).cut_off
 
 
 def lengths_of(config: Config, episodes: list[EpisodeRecord]) -> Lengths:

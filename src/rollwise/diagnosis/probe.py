@@ -3,23 +3,21 @@
 import math
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any, Literal
 
+from rollwise.algorithm.selection import scores_differ
 from rollwise.config.schema import Config
 from rollwise.diagnosis import remedies
 from rollwise.diagnosis.case import Case
 from rollwise.diagnosis.checks.every import find_faults
 from rollwise.diagnosis.findings import Finding, causes_first
-from rollwise.diagnosis.lengths import Lengths, advised_limit, is_cut_off, lengths_of, longer_limit
+from rollwise.diagnosis.lengths import Lengths, advised_limit, is_cut_off, lengths_of
 from rollwise.diagnosis.rollouts import commonest_error
 from rollwise.diagnosis.series import History
 from rollwise.diagnosis.statistics import Interval, mean_interval, pass_at_k, reported_ks
-from rollwise.episodes import Stop
-from rollwise.errors import RunError
+from rollwise.episodes import Score, Stop
 from rollwise.records.format import EpisodeRecord, GroupRecord
-
-__all__ = ["Probe", "assess", "longer_limit"]
 
 
 @dataclass(frozen=True)
@@ -62,8 +60,6 @@ def assess(
 ) -> Probe:
     """`sample_seconds` is the time that all of `groups` took. `longer_lengths` are of whole groups sampled afresh."""
     episodes = [episode for group in groups for episode in group["episodes"]]
-    if not episodes:
-        raise RunError("The probe sampled no answers. Check that data.train has prompts.")
     scored = [found for group in groups if (found := [e for e in group["episodes"] if "score" in e])]
     score = mean_interval([fmean(episode["score"] for episode in group) for group in scored]) if scored else None
     keeps = config.sampling.truncated == "keep"
@@ -122,8 +118,8 @@ def assess(
 
 
 def _is_flat(config: Config, group: list[EpisodeRecord]) -> bool:
-    deciding = [episode.get("parts", {}).get(config.batch.filter, episode["score"]) for episode in group]
-    return stdev(deciding) < config.batch.min_std
+    scores = [Score(episode["score"], episode["right"], episode.get("parts", {})) for episode in group]
+    return not scores_differ(scores, config.batch)
 
 
 def _pass_at(scored: list[list[EpisodeRecord]]) -> dict[int, float]:

@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Mapping
 
-from rollwise.config.schema import BatchSettings, Config, OptimizerSettings, RewardFunction
+from rollwise.config.schema import BatchSettings, Config, OptimizerSettings, RewardFunction, usual_buffer
 from rollwise.diagnosis import thresholds
 from rollwise.episodes import Stop
 
@@ -27,7 +27,9 @@ def more_room(config: Config, stop: Stop) -> str:
 def discourage_rambling(config: Config) -> str:
     overlong = config.reward.overlong
     changes = {
-        "reward.overlong.buffer_tokens": overlong.buffer_tokens if overlong else _fifth_of_limit(config),
+        "reward.overlong.buffer_tokens": overlong.buffer_tokens
+        if overlong
+        else usual_buffer(config.sampling.max_new_tokens),
         "reward.overlong.penalty": 2 * overlong.penalty if overlong else 1.0,
     }
     return _settings(config, changes | ({"sampling.truncated": "auto"} if config.sampling.truncated == "drop" else {}))
@@ -39,7 +41,7 @@ def more_time_to_score(config: Config) -> str:
 
 def less_shaping(config: Config) -> str:
     """The filter comes first: without it, shaping alone ranks the answers of a group that is all wrong."""
-    if config.batch.filter == "none" or not config.batch.min_std:
+    if config.batch.keeps_flat_groups:
         return _filter_on_score(config)
     changes: dict[str, object] = {}
     if config.reward.overlong:
@@ -76,7 +78,7 @@ def more_mistakes(config: Config) -> str:
 
 def fewer_wasted_samples(config: Config) -> str:
     """A sentence to add to a cause, or nothing. It is no remedy, as it saves time and leaves the fault."""
-    if config.batch.revisit_flat < 1 or config.batch.filter == "none" or not config.batch.min_std:
+    if config.batch.revisit_flat < 1 or config.batch.keeps_flat_groups:
         return ""
     return (
         " If the run passes over its prompts several times, batch.revisit_flat=0.1 wastes fewer samples on flat ones."
@@ -116,10 +118,6 @@ def stop_sooner(config: Config, best_step: int) -> str:
 
 def _is_shaping(function: RewardFunction) -> bool:
     return function.name == "think_format" if function.shaping is None else function.shaping
-
-
-def _fifth_of_limit(config: Config) -> int:
-    return max(1, config.sampling.max_new_tokens // 5)
 
 
 def _filter_on_score(config: Config) -> str:

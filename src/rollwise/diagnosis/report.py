@@ -11,7 +11,8 @@ from typing import Any
 
 from rollwise.diagnosis.doctor import case_of, examine
 from rollwise.diagnosis.page.groups import sample_groups
-from rollwise.diagnosis.page.metrics import plot_data, setting_differences
+from rollwise.diagnosis.page.metrics import plot_data
+from rollwise.diagnosis.page.settings import setting_differences
 from rollwise.errors import InputError, RunError
 from rollwise.records.reading import Run, open_run
 

@@ -11,7 +11,7 @@ from rollwise.diagnosis import thresholds
 from rollwise.diagnosis.thresholds import Limits
 from rollwise.errors import InputError
 from rollwise.records.format import Row
-from rollwise.records.progress import unbiased
+from rollwise.records.progress import share_estimate_of, unbiased
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -146,5 +146,5 @@ class History:
 
     def group_share(self, name: str) -> Floats:
         sampled = self.column(name) / np.maximum(self.column("groups/generated"), 1)
-        estimate = self.column(name.replace("groups/", "all_prompts/"))
+        estimate = self.column(share_estimate_of(name))
         return np.where(np.isnan(self.column("groups/skipped")), sampled, estimate)

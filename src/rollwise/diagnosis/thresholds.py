@@ -50,6 +50,7 @@ STALL_Z = 1.0
 FAILED = Limits(fine=0.01, fault=0.05)
 CUT_OFF = Limits(fine=0.05, fault=0.15)
 RISING_CUT_OFF = 0.05  # a rise of this much over the start is a fault, if the share has also doubled
+ALWAYS_CUT_OFF_FAULT = 0.75  # however high the start
 MOSTLY_CUT_OFF = 0.5
 EMPTY = Limits(fine=0.05, fault=0.2)
 EMPTY_AT_START = 0.5  # a share that has not doubled is a fault only above this
@@ -83,6 +84,7 @@ ENTROPY_GROWTH = 3.0
 ENTROPY_GROWTH_NATS = 0.5
 ENTROPY_LEFT = 0.1  # share of the starting entropy
 ENTROPY_LEFT_WHEN_FLAT = 0.3  # entropy is measured on trained groups alone, which hides a fall once few are left
+LOW_ENTROPY_STEPS = 0.3  # share of steps that must then be so low
 
 # The probe.
 LONGER_LIMIT_FACTOR = 4

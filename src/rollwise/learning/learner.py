@@ -20,6 +20,7 @@ from rollwise.learning.optimizer import Optimizer, learning_rate
 from rollwise.learning.passes import Passes
 from rollwise.learning.protocol import Brake, Learned
 from rollwise.learning.reference import Reference
+from rollwise.learning.server_files import write_adapter
 from rollwise.learning.team import Team
 from rollwise.learning.weights import PolicyWeights
 from rollwise.model.distribution import Distribution
@@ -47,7 +48,7 @@ class Learner:
     ) -> None:
         self.policy, self.network, self.config, self.dtype = policy, policy.network, config, dtype
         self.team = team or Team()
-        self.distribution = Distribution(config.sampling.temperature, config.sampling.top_p, config.sampling.top_k)
+        self.distribution = Distribution.of(config.sampling)
         self.reference: Reference | None = self.team.reference_of(policy) if config.algorithm.kl_coef > 0 else None
         self.optimizer = Optimizer(policy.trained, config.optimizer, self.team)
         self.weights = PolicyWeights(policy, dtype)
@@ -108,7 +109,7 @@ class Learner:
         checkpoints.load_into(self.optimizer.state, folder, checkpoints.OPTIMIZER)
 
     def save_adapter(self, folder: Path) -> None:
-        self.policy.save_adapter(folder)
+        write_adapter(folder, self.policy.trained.items(), self.policy.adapter)
 
     def save_model(self, folder: Path, tokenizer: Any) -> None:
         self.policy.save_model(folder, tokenizer)

@@ -23,7 +23,7 @@ class Reference:
         """Call it before the policy learns or loads a checkpoint."""
         if policy.adapter is not None:
             return cls(policy.network, policy.adapter.disable_adapter)
-        return cls(policy.network.frozen_copy(torch.float32), nullcontext)
+        return cls(policy.network.frozen_copy(), nullcontext)
 
     @torch.no_grad()
     def logprobs(self, batch: MicroBatch, temperature: float, dtype: torch.dtype) -> Tensor:

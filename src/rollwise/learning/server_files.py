@@ -1,4 +1,4 @@
-"""Writes weights as the files that an inference server loads."""
+"""Writes weights as files for other programs: an inference server, or peft."""
 
 import re
 from collections.abc import Iterable, Iterator

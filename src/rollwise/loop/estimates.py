@@ -23,19 +23,25 @@ def over_all_prompts(sampled: Sequence[tuple[Turn, Row]], skipped: Sequence[Turn
     def values(name: str, source: str | None = None) -> list[float]:
         return [figures[name] for turn, figures in turns if name in figures and source in (None, turn.source)]
 
-    row = {name: min(max(fmean(values(name)), 0), 1) for name in _SHARES}
-    scores = [seen["score"] for _, seen in sampled if "score" in seen]
-    scores += [turn.streak.score for turn, _ in turns if turn.streak]
+    row = {name: _within(fmean(values(name)), [0, 1]) for name in _SHARES}
+    remembered = [turn.streak.score for turn, _ in turns if turn.streak]
+    scores = [seen["score"] for _, seen in sampled if "score" in seen] + remembered
     means = {"score": values("score")}
     if by_source:
         means |= {f"source/{name}/score": values("score", name) for name in sorted({turn.source for turn, _ in turns})}
-    estimates = {name: fmean(each) for name, each in means.items() if each}
+    row |= {name: _within(fmean(each), scores) for name, each in means.items() if each}
     if (finished := sum(values("finished_share"))) > 0:
-        estimates["finished"] = sum(values("finished_score")) / finished
-    row |= {name: min(max(value, min(scores)), max(scores)) for name, value in estimates.items()}
+        seen_finished = [
+            seen["finished_score"] / seen["finished_share"] for _, seen in sampled if seen["finished_share"]
+        ]
+        row["finished"] = _within(sum(values("finished_score")) / finished, seen_finished + remembered)
     if len(means["score"]) > 1:
         row["stderr"] = mean_interval(means["score"]).stderr
     return {f"all_prompts/{name}": value for name, value in row.items()}
+
+
+def _within(value: float, seen: Sequence[float]) -> float:
+    return min(max(value, min(seen)), max(seen))
 
 
 def _corrected(turn: Turn, seen: Row) -> Row:

@@ -33,7 +33,8 @@ class Listener:
 
 
 def describe_step(row: Row) -> str:
-    score = f"{scores[0]:.3f}" if (scores := progress_curve([row])) else "none"
+    scores = progress_curve([row]) or [row[name] for name in ["score/generated"] if name in row]
+    score = f"{scores[0]:.3f}" if scores else "none"
     skipped = f"skipped {row['groups/skipped']:.0f}  " if "groups/skipped" in row else ""
     return (
         f"score {score}  groups {row['groups/trained']:.0f}/{row['groups/generated']:.0f}  {skipped}"

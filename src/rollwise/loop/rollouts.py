@@ -27,8 +27,7 @@ def seed_of(*parts: object) -> int:
 
 
 def training_options(settings: SamplingSettings) -> Options:
-    distribution = Distribution(settings.temperature, settings.top_p, settings.top_k)
-    return Options(distribution, settings.max_new_tokens, tuple(settings.stop))
+    return Options(Distribution.of(settings), settings.max_new_tokens, tuple(settings.stop))
 
 
 @dataclass

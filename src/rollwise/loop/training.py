@@ -10,10 +10,11 @@ from rollwise.learning.protocol import Learns
 from rollwise.loop import endings
 from rollwise.loop.driver import Driver
 from rollwise.loop.evaluation import evaluate
+from rollwise.loop.group_records import group_records
 from rollwise.loop.interrupt import Interrupt, InterruptedRunError
 from rollwise.loop.keeper import Keeper
 from rollwise.loop.listener import Listener
-from rollwise.loop.summaries import batch_metrics, group_records
+from rollwise.loop.summaries import batch_metrics
 from rollwise.records.format import Row
 from rollwise.records.trackers import Trackers
 from rollwise.records.writing import Recorder
@@ -84,11 +85,13 @@ class Loop:
         self.recorder.add_row(row)
         self.step, self._whole_at = batch.step, self.learner.updates
         self.empty_steps = 0 if lessons else self.empty_steps + 1
-        if fault is not None:
-            raise fault
-
-        self.listener.stepped(row)
-        self._announce(row | self._evaluate_if_due(last=self.step == self.config.run.steps, announce=False))
+        try:
+            if fault is not None:
+                raise fault
+            self.listener.stepped(row)
+            row = row | self._evaluate_if_due(last=self.step == self.config.run.steps, announce=False)
+        finally:  # the step is on record, so no resumed run would tell the trackers of it
+            self._announce(row)
 
     def _evaluate_if_due(self, last: bool, announce: bool = True) -> Row:
         every, rows = self.config.run.eval_every, self.recorder.rows

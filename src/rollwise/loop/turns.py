@@ -35,7 +35,7 @@ class Turns:
         seed = self.config.run.seed
         index = self.prompts.index_at(serial, seed)
         streak = self.streaks.get(index)
-        chance = chance_of_sampling(streak, self.config.batch.revisit_flat)
+        chance = 1.0 if again else chance_of_sampling(streak, self.config.batch.revisit_flat)
         sampled = seed_of(seed, "revisit", serial, version) < chance * 2**64
         return Turn(serial, index, self.prompts.source_of(index), streak, chance, sampled, again)
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from rollwise.config.schema import SamplingSettings
+
 LIKELY_TOKENS = 256  # top-p mostly ends among these, and only the other rows are sorted
 
 
@@ -12,6 +14,10 @@ class Distribution:
     temperature: float = 1.0  # 0 takes the likeliest token
     top_p: float = 1.0
     top_k: int = 0
+
+    @classmethod
+    def of(cls, settings: SamplingSettings) -> "Distribution":
+        return cls(settings.temperature, settings.top_p, settings.top_k)
 
     @property
     def is_cut(self) -> bool:

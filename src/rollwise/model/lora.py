@@ -69,17 +69,21 @@ def rounded_fairly(merged: Tensor, dtype: torch.dtype) -> Tensor:
     return bits.bitwise_right_shift_(16).to(torch.int16).view(dtype)
 
 
+@torch.no_grad()
+def merged(adapted: Any) -> Tensor:
+    """An adapted layer's weight with its adapter added, in float32."""
+    weight: Tensor = adapted.get_delta_weight("default").add_(adapted.get_base_layer().weight)
+    return weight
+
+
+def plain_name(name: str) -> str:
+    return name.replace(".base_layer.", ".")
+
+
 def merged_weights(model: Model, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Every weight under the plain model's name, with its adapter added if it has one."""
-    from peft.tuners.lora import LoraLayer
-
     for name, weight in model.named_parameters(remove_duplicate=False):
-        owner, wrapped, part = name.partition(".base_layer.")
-        if wrapped and part == "weight":
-            layer = model.get_submodule(owner)
-            assert isinstance(layer, LoraLayer)
-            with torch.no_grad():
-                merged = layer.get_delta_weight("default").add_(weight)  # type: ignore[attr-defined]
-            yield f"{owner}.weight", rounded_fairly(merged, dtype)
+        if (owner := name.removesuffix(".base_layer.weight")) != name:
+            yield plain_name(name), rounded_fairly(merged(model.get_submodule(owner)), dtype)
         elif ".lora_" not in name:
-            yield name.replace(".base_layer.", "."), weight.detach()
+            yield plain_name(name), weight.detach()

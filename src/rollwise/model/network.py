@@ -67,8 +67,8 @@ class Network:
         weights = {id(weight): torch.nn.Parameter(weight.detach(), False) for weight in self.model.parameters()}
         return Network(copy.deepcopy(self.model, weights), self.fast)
 
-    def frozen_copy(self, dtype: torch.dtype) -> "Network":
-        return self.frozen_view().with_own_weights(dtype)
+    def frozen_copy(self) -> "Network":
+        return self.frozen_view().with_own_weights(torch.float32)
 
     def with_own_weights(self, dtype: torch.dtype) -> Self:
         """Buffers are not cast, as rotary frequencies in bfloat16 would blur the positions. Nor are fused norms."""

@@ -20,15 +20,11 @@ class Policy:
             name: weight for name, weight in network.model.named_parameters() if weight.requires_grad
         }
 
-    def sampling_weights(self, dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
+    def sampling_weights(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Every weight, as a model with no adapter names it. A tied weight comes under both names."""
         if self.adapter is not None:
             return merged_weights(self.network.model, dtype)
         return ((name, weight.detach()) for name, weight in self.network.model.named_parameters(remove_duplicate=False))
-
-    def save_adapter(self, folder: Path) -> None:
-        assert self.adapter is not None
-        self.adapter.save_pretrained(folder, save_embedding_layers=False)
 
     def save_model(self, folder: Path, tokenizer: Any) -> None:
         """Saves in float32, as bfloat16 would round small updates away. An adapter is merged in for good."""

@@ -7,7 +7,6 @@ from typing import Any, NotRequired, TypedDict
 from rollwise.episodes import Message
 
 FORMAT = 1
-HEADER_KEY = "rollwise"  # in config.yaml, beside the sections of settings
 
 Row = dict[str, float]  # one line of metrics.jsonl; a metric with no value is absent
 

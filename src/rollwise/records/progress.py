@@ -19,6 +19,11 @@ def estimate_of(name: str) -> str:
     return _ESTIMATES.get(name) or (f"all_prompts/{name}" if name.startswith("source/") else name)
 
 
+def share_estimate_of(count: str) -> str:
+    """The same for a count of groups, as a share of them."""
+    return count.replace("groups/", "all_prompts/")
+
+
 def unbiased(row: Row, name: str) -> float:
     """NaN if the row has no value."""
     return row.get(estimate_of(name) if "groups/skipped" in row else name, math.nan)

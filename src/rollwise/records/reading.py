@@ -9,9 +9,9 @@ from typing import Any, cast
 import yaml
 from pydantic import ValidationError
 
-from rollwise.config.schema import Config
+from rollwise.config.schema import HEADER_KEY, Config
 from rollwise.errors import InputError
-from rollwise.records.format import FORMAT, HEADER_KEY, GroupRecord, Header, Row, RunPaths
+from rollwise.records.format import FORMAT, GroupRecord, Header, Row, RunPaths
 
 
 @dataclass(frozen=True)

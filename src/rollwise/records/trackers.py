@@ -43,8 +43,7 @@ class Trackers:
     def __init__(self, config: Config, run_dir: Path, notify: Callable[[str], None], resumed_step: int) -> None:
         self._notify = notify
         self._workers: list[_Worker] = []
-        # A reward function's arguments may hold a key, which must not be uploaded.
-        settings = config.model_dump(mode="json", exclude={"reward": {"functions": {"__all__": {"args"}}}})
+        settings = config.without_secrets()
         for name in dict.fromkeys(config.run.trackers):
             try:
                 worker = _Worker(name)

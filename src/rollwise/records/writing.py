@@ -8,11 +8,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rollwise.config.schema import Config
+from rollwise.config.schema import HEADER_KEY, Config
 from rollwise.config.yaml_text import write_yaml
 from rollwise.errors import InputError
 from rollwise.records.files import PARTIAL, clear_leftovers, replacing, sync, writing
-from rollwise.records.format import HEADER_KEY, GroupRecord, Header, Row, RunPaths
+from rollwise.records.format import GroupRecord, Header, Row, RunPaths
 from rollwise.records.reading import Run, numbered_steps, open_run, read_lines
 
 LOCK = ".rollwise-lock"

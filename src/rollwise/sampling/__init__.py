@@ -1,1 +1,1 @@
-"""The Sampler protocol and the native engine."""
+"""The Sampler protocol, the native engine and the vLLM client."""

@@ -1,21 +1,16 @@
-"""Runs a user's file of functions, and keeps what such code prints out of the command's output."""
+"""Runs a user's file of functions."""
 
-import contextlib
-import contextvars
 import hashlib
 import sys
-import threading
 import types
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from rollwise.errors import InputError
 from rollwise.tasks.explaining import describe, nearest
+from rollwise.tasks.printing import prints_to_stderr
 
-_in_users_code = contextvars.ContextVar("in_users_code", default=False)
-_users, _counting = 0, threading.Lock()  # threads that are in such code now
 _being_run: set[Path] = set()
 
 
@@ -69,30 +64,3 @@ def find_in_file(name: str, setting: str, modules: dict[Path, types.ModuleType])
             f"It has: {', '.join(defined) or 'none'}."
         )
     return file, getattr(module, attribute)
-
-
-class _Stdout:
-    def __init__(self, real: TextIO) -> None:
-        self.real = real
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(sys.stderr if _in_users_code.get() else self.real, name)
-
-
-@contextlib.contextmanager
-def prints_to_stderr() -> Iterator[None]:
-    """For this thread alone: `redirect_stdout` would also divert the progress lines of the main thread."""
-    global _users
-    with _counting:
-        _users += 1
-        if not isinstance(sys.stdout, _Stdout):
-            sys.stdout = _Stdout(sys.stdout)
-    token = _in_users_code.set(True)
-    try:
-        yield
-    finally:
-        _in_users_code.reset(token)
-        with _counting:
-            _users -= 1
-            if not _users and isinstance(sys.stdout, _Stdout):
-                sys.stdout = sys.stdout.real

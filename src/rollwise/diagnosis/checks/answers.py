@@ -62,7 +62,9 @@ def _rise(cut_off: Series) -> Spell | None:
     # The start is a small sample too, so the bar is the most that it is likely to have been.
     ceiling = start.share + 2 * math.sqrt(start.share * (1 - start.share) / start.groups.sum())
     fault = max(2 * start.share, start.share + thresholds.RISING_CUT_OFF, 2 * thresholds.CUT_OFF.fine)
-    return cut_off.still_above(Limits(min(max(ceiling, thresholds.CUT_OFF.fine / 2), 1.0), min(fault, 0.75)))
+    return cut_off.still_above(
+        Limits(min(max(ceiling, thresholds.CUT_OFF.fine / 2), 1.0), min(fault, thresholds.ALWAYS_CUT_OFF_FAULT))
+    )
 
 
 def empty_collapse(case: Case) -> Finding | None:

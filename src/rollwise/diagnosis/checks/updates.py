@@ -144,7 +144,9 @@ def entropy_collapse(case: Case) -> Finding | None:
         0 if case.verdict == "learning" else case.history.series(case.history.group_share("groups/cut_off")).end.share
     )
     if case.flat.end.share + np.nan_to_num(looping) > thresholds.FLAT.fault:
-        spell = entropy.often(entropy.values < thresholds.ENTROPY_LEFT_WHEN_FLAT * start, at_least=2, share=0.3)
+        spell = entropy.often(
+            entropy.values < thresholds.ENTROPY_LEFT_WHEN_FLAT * start, at_least=2, share=thresholds.LOW_ENTROPY_STEPS
+        )
     else:
         spell = entropy.often(entropy.values < thresholds.ENTROPY_LEFT * start)
     if not spell or spell.ended is not None or not case.score or not case.stuck_since(spell.began):

@@ -1,20 +1,16 @@
 """The metrics as the report plots them: averaged down to a bounded number of points."""
 
-import json
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollwise.config.schema import Config
 from rollwise.diagnosis.case import Case
 from rollwise.diagnosis.curve import Curve
-from rollwise.diagnosis.rollouts import shortened
 from rollwise.diagnosis.series import Floats, History, Series
 from rollwise.diagnosis.statistics import Z_95
 from rollwise.episodes import Fate
 from rollwise.records.progress import estimate_of
-from rollwise.records.reading import Run
 
 _PLOTTED = (
     "reward/trained",
@@ -37,7 +33,6 @@ _PLOTTED = (
 )
 _MAX_OWN_METRICS = 12  # those of the user's functions and sources
 _SMOOTHING = 2  # steps to each side
-_MAX_SETTING_CHARACTERS = 200
 
 
 def plot_data(case: Case, points: int) -> dict[str, Any]:
@@ -57,27 +52,6 @@ def plot_data(case: Case, points: int) -> dict[str, Any]:
             fate: _line(series, points) | {"share": series.share} for fate, series in fates.items() if len(series)
         },
         "seconds": _seconds(history),
-    }
-
-
-def setting_differences(runs: list[Run]) -> dict[str, list[str]]:
-    """Each setting that is not the same in all the runs, with its value in each."""
-    settings = [_by_key(run.config) for run in runs]
-    table = {key: [each[key] for each in settings] for key in settings[0] if key != "run.dir"}
-    return {
-        key: [shortened(value, _MAX_SETTING_CHARACTERS) for value in values]
-        for key, values in table.items()
-        if len(set(values)) > 1
-    }
-
-
-def _by_key(config: Config) -> dict[str, str]:
-    # Reports get passed around, and a reward function's arguments may hold a key.
-    sections = config.model_dump(mode="json", exclude={"reward": {"functions": {"__all__": {"args"}}}})
-    return {
-        f"{section}.{key}": value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for section, values in sections.items()
-        for key, value in values.items()
     }
 
 

@@ -77,7 +77,7 @@ function plotMetrics() {
       const metric = run.metrics[name];
       return [...band(run, metric), line(run, metric.x, metric.y)];
     });
-    const yaxis = name.endsWith("/share") ? { tickformat: ".1~%", rangemode: "tozero" } : {};
+    const yaxis = /\/share$|^all_prompts\/(truncated|empty)$/.test(name) ? { tickformat: ".1~%", rangemode: "tozero" } : {};
     plot(byId("metrics"), name, traces, { showlegend: false, xaxis: stepAxis(traces), yaxis });
   }
 }

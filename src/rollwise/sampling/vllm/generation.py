@@ -19,7 +19,6 @@ class Piece:
     tokens: list[int]
     logprobs: list[float]
     labels: frozenset[str]  # of the weights that made them
-    aborted: bool
 
 
 @dataclass(frozen=True)
@@ -84,8 +83,8 @@ def _piece(answer: Any) -> Piece:
     choice = answer["choices"][0]
     tokens, aborted = [int(token) for token in choice["token_ids"]], choice["finish_reason"] == "abort"
     if aborted and not tokens:
-        return Piece([], [], frozenset(), aborted)
+        return Piece([], [], frozenset())
     logprobs = [float(place["logprob"]) for place in choice["logprobs"]["content"]]
     if not 0 < len(tokens) == len(logprobs):
         raise ValueError
-    return Piece(tokens, logprobs, frozenset(span["version"] for span in choice["weight_versions"]), aborted)
+    return Piece(tokens, logprobs, frozenset(span["version"] for span in choice["weight_versions"]))

@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -44,9 +44,6 @@ class PromptSet:
     def __getitem__(self, index: int) -> Prompt:
         source, row = self._locate(index)
         return source.prompt(row, self._columns)
-
-    def __iter__(self) -> Iterator[Prompt]:
-        return (self[index] for index in range(len(self)))
 
     def rows_of(self, source: str) -> Sequence[int]:
         """The indexes of one source's prompts."""

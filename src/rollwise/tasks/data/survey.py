@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from rollwise.tasks.data.content import ROLES, Wording, field_text, read_answer, read_content
 from rollwise.tasks.data.rows import Column, Faults, Rows, as_list
 
-BYTES_PER_MESSAGE = 64
+BYTES_PER_MESSAGE = 64  # a bound on what a chat template adds
 _JOINT = "\n"
 
 Indexes = NDArray[np.int64]

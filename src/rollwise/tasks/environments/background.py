@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
-from rollwise.tasks.files import prints_to_stderr
+from rollwise.tasks.printing import prints_to_stderr
 
 _loop: asyncio.AbstractEventLoop | None = None  # one for all, as async clients are bound to the loop that made them
 _starting = threading.Lock()

@@ -10,7 +10,8 @@ from typing import Any
 from rollwise.config.schema import EnvironmentSettings, RewardFunction, RewardSettings
 from rollwise.errors import InputError
 from rollwise.tasks.explaining import describe
-from rollwise.tasks.files import find_in_file, prints_to_stderr
+from rollwise.tasks.files import find_in_file
+from rollwise.tasks.printing import prints_to_stderr
 
 Tool = Callable[..., Any]
 NOT_TOOLS = ("reset", "get_reward", "on_message")

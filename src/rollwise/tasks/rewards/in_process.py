@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 
 from rollwise.errors import RunError
-from rollwise.tasks.files import prints_to_stderr
+from rollwise.tasks.printing import prints_to_stderr
 from rollwise.tasks.rewards.algebra import stop_helper
 from rollwise.tasks.rewards.calls import Caller, seeded
 from rollwise.tasks.rewards.child import DiedError

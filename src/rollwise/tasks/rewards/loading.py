@@ -1,7 +1,6 @@
 """Finds each configured reward function, and checks it against the data before anything is trained."""
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from rollwise.config.schema import RewardFunction
 from rollwise.errors import InputError
 from rollwise.tasks.explaining import nearest
 from rollwise.tasks.files import FileFunction, find_in_file
+from rollwise.tasks.naming import free_name, own_name, unwrapped
 from rollwise.tasks.pickling import pickled
 from rollwise.tasks.rewards.built_in import (
     BuiltIn,
@@ -49,7 +49,7 @@ class Loaded:
 
     def pickled(self) -> bytes:
         try:
-            return pickled((self.function, self.file or self.target), None if self.file else _unwrapped(self.target))
+            return pickled((self.function, self.file or self.target), None if self.file else unwrapped(self.target))
         except Exception as error:
             raise InputError(
                 f"The reward function {self.function.name} cannot be sent to a scoring process "
@@ -147,12 +147,5 @@ def _inspect(name: str, spec: RewardFunction, target: Any, columns: set[str], ha
 
 
 def _short_name(name: str, target: Any, taken: set[str]) -> str:
-    inner = _unwrapped(target)
     stem = name.rpartition(":")[2]
-    if not stem.isidentifier():
-        stem = str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
-    return next(each for each in (stem, *(f"{stem}_{n}" for n in range(2, len(taken) + 2))) if each not in taken)
-
-
-def _unwrapped(target: Any) -> Any:
-    return _unwrapped(target.func) if isinstance(target, functools.partial) else target
+    return free_name(stem if stem.isidentifier() else own_name(target), taken)
