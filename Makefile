@@ -2,13 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test lint bench lab check-install
+.PHONY: quickstart test test-outer test-inner lint bench lab check-install
 
 quickstart: .venv/installed
 	$(BIN)/rollwise train quickstart $(ARGS)
 
+# The tests that start Ray, build a wheel or run the manual take about as long as all the others.
+OUTER_TESTS := tests/cluster tests/install tests/docs
+
 test: .venv/installed-dev
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(MAKE) --no-print-directory --jobs 2 --keep-going --output-sync test-outer test-inner
+endif
+
+test-outer:
+	$(BIN)/pytest $(OUTER_TESTS)
+
+test-inner:
+	$(BIN)/pytest $(addprefix --ignore=,$(OUTER_TESTS))
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
