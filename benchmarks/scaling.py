@@ -8,7 +8,7 @@ from benchmarks.measuring import GIB, write_json
 from benchmarks.sides.starting import start_rollwise
 from benchmarks.workloads import Workload, gsm8k_parser
 
-BASE = Workload(groups=2, new_tokens=32)
+BASE = Workload(groups=1, new_tokens=32)
 FACTOR = 10
 STEPS = 2  # the first is for warming up
 HEADINGS = "groups x tokens | TFLOP | sampling, s | learning, s | cache, GiB | activations, GiB | peak, GiB"
