@@ -65,7 +65,7 @@ def test_a_run_says_that_fusing_failed_and_plans_for_unfused_layers(tiny, tmp_pa
         train(tiny, tmp_path / name, {"run.steps": 1})
         return yaml.safe_load((tmp_path / name / "config.yaml").read_text())["rollwise"]["plan"]
 
-    monkeypatch.setattr("rollwise.trainer.wiring.usable_memory", lambda device: 12 * 2**20)
+    monkeypatch.setattr("rollwise.trainer.local_engines.usable_memory", lambda device: 12 * 2**20)
     fused, forward = plan("fused"), LlamaMLP.forward
     assert "fused layers" not in capsys.readouterr().err.replace(str(tmp_path), "")
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, rows: forward(self, rows) * 1.05)

@@ -9,7 +9,7 @@ import pytest
 import rollwise
 from rollwise.config.schema import ModelSettings
 from rollwise.models import loading
-from rollwise.trainer import wiring
+from rollwise.trainer import local_engines
 from tests.runs import ROWS, groups_of, train
 
 
@@ -52,7 +52,7 @@ def test_a_model_that_is_not_there(tmp_path):
 
 
 def test_a_run_that_cannot_fit_in_memory(tiny, tmp_path, no_weights, monkeypatch):
-    monkeypatch.setattr(wiring, "usable_memory", lambda device: 100_000)
+    monkeypatch.setattr(local_engines, "usable_memory", lambda device: 100_000)
     with pytest.raises(rollwise.InputError, match=r"needs about .*model\.lora"):
         train(tiny, tmp_path)
 

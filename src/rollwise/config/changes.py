@@ -15,8 +15,14 @@ from rollwise.config.keys import is_under
 from rollwise.config.schema import Config, Lora, Overlong, RewardFunction, Source
 
 # The saved weights and optimizer state belong to the model, and the position in the data to the seed.
-_BREAKS_RESUME = ("model.name", "model.revision", "model.overrides", "model.lora", "run.seed")
-_PLACEMENT = ("cluster", "sampling.engine", "sampling.urls", "sampling.timeout_s", "sampling.weights_dir")
+_BREAKS_RESUME = (
+    *("model.name", "model.revision", "model.overrides", "model.lora", "model.quantization", "model.train_vision"),
+    "run.seed",
+)
+_PLACEMENT = (
+    *("cluster", "sampling.engine", "sampling.urls", "sampling.vllm_args"),
+    *("sampling.timeout_s", "sampling.weights_dir"),
+)
 _NOT_COMPARED = ("run.dir", "sampling.fit_context")  # the second only decides whether a run can start
 _NOT_HASHED = (
     *_PLACEMENT,

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from rollwise.config.keys import dotted
 from rollwise.config.layers import short_repr
 from rollwise.config.methods import method_faults, method_notices, training_faults
+from rollwise.config.model_checks import model_faults
 from rollwise.config.presets import preset_layer
 from rollwise.config.schema import Config, usual_buffer
 from rollwise.errors import InputError
@@ -35,8 +36,8 @@ def require_trainable(config: Config) -> None:
 
 def cross_check(config: Config) -> list[str]:
     """Raises for settings that cannot work together, and returns notices about those that are only odd."""
-    checks = _size_faults, _value_faults, _agent_faults, _cluster_faults, _server_faults, _env_faults, method_faults
-    refuse([fault for check in checks for fault in check(config)])
+    checks = _size_faults, _value_faults, _agent_faults, _cluster_faults, _server_faults, _env_faults
+    refuse([fault for check in (*checks, method_faults, model_faults) for fault in check(config)])
     return [*_notices(config), *method_notices(config, user_set_keys(config))]
 
 

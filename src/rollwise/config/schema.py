@@ -52,7 +52,7 @@ class Lora(Section):
     alpha: Positive = 32
     """An adapter's output is scaled by `alpha / rank`."""
     targets: list[str] | Literal["all-linear"] = "all-linear"
-    """Names of the linear layers to adapt, such as `[q_proj, v_proj]`."""
+    """Names of the linear layers to adapt, such as `[q_proj, v_proj]`. `experts` stands for a mixture of experts."""
 
 
 class ModelSettings(Section):
@@ -70,6 +70,12 @@ class ModelSettings(Section):
     """The compute dtype; trained weights stay in float32. `auto` chooses for the device at start-up."""
     lora: Lora | None = None
     """Trains a LoRA adapter instead of the full weights."""
+    quantization: Literal["nf4"] | None = None
+    """Holds the frozen weights in [4 bits](models.md#less-memory), as in QLoRA. It needs `model.lora`."""
+    train_vision: bool = False
+    """Trains the vision tower too."""
+    processor_args: dict[str, Any] = {}
+    """Settings of the model's [image processor](vision.md), such as `do_image_splitting` or `size`."""
 
 
 class Source(Section):
@@ -98,6 +104,8 @@ class DataSettings(Section):
     """Whether a longer prompt stops the run before it starts, or is dropped and counted."""
     bad_rows: Literal["refuse", "drop"] = "refuse"
     """Whether a row that cannot be used stops the run before it starts, or is dropped and counted."""
+    max_image_pixels: Count = 50_000_000
+    """A row with a larger image is a bad row."""
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as `cp1251`."""
     system_prompt: str | None = None
@@ -232,9 +240,11 @@ class SamplingSettings(Section):
     """`drop` never trains on a cut-off answer, `keep` treats it as finished, and `auto` trains on it only to apply
     the overlong penalty."""
     engine: Literal["native", "vllm"] = "native"
-    """The inference engine: rollwise's own, or the vLLM servers at `sampling.urls`."""
+    """The inference engine: rollwise's own, or [vLLM](vllm.md)."""
     urls: list[str] = []
-    """The vLLM servers, such as `[http://127.0.0.1:8000]`."""
+    """Running vLLM servers, such as `[http://127.0.0.1:8000]`. With none, rollwise starts one."""
+    vllm_args: list[str] = []
+    """Further flags for the vLLM server that rollwise starts, such as `[--enforce-eager]`."""
     timeout_s: Positive = 600
     """How long a vLLM server may take over one request, or to come back once it is lost."""
     weights_dir: str | None = None

@@ -10,26 +10,21 @@ from pathlib import Path
 import torch
 
 from rollwise.config.schema import Config
-from rollwise.distributed.engines import Engines
 from rollwise.errors import InputError, RunError
 from rollwise.extras import install_advice
 from rollwise.kernels.cpu import library
-from rollwise.learner.learner import PolicyLearner
 from rollwise.learner.protocol import Learner
 from rollwise.models import loading
-from rollwise.models.compute_config import DTYPES, ComputeConfig
-from rollwise.models.fast_path import choose_path
-from rollwise.models.lora import add_adapter, store_frozen_in_bfloat16
-from rollwise.models.memory_plan import ModelShape, check_host_memory, plan_memory, usable_memory
-from rollwise.models.policy import Policy
+from rollwise.models.compute_config import ComputeConfig
+from rollwise.models.lora import add_adapter
+from rollwise.models.memory_plan import ModelShape
 from rollwise.models.sources import find_source
 from rollwise.records.reading import Run
 from rollwise.rollout.agent_runner import AgentRunner, AgentSetup
 from rollwise.rollout.generator import GroupGenerator
-from rollwise.samplers.native.engine import NativeSampler
-from rollwise.samplers.native.inference_model import InferenceModel
 from rollwise.samplers.protocol import Sampler
 from rollwise.samplers.vllm.sampler import VllmSampler, open_vllm
+from rollwise.trainer.local_engines import load_engines
 from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.resuming import compute_for
 from rollwise.trainer.stages import check_stage, earlier_stage_notices
@@ -69,7 +64,7 @@ def load_components(
     choose = partial(compute_for, earlier, config)
 
     if config.cluster.engine == "local":
-        engines = _load_here(config, task, shape, choose(), logger, learns)
+        engines = load_engines(config, task, shape, choose(), logger, learns)
     elif find_spec("ray") is None:
         raise InputError(f"cluster.engine=ray needs Ray. {install_advice('ray')}")
     else:
@@ -110,31 +105,6 @@ def _open_generator(sampler: Sampler, task: Task, logger: ProgressLogger) -> Gro
     if isinstance(generator.runner, AgentRunner):
         task.closers.enter_context(generator.runner.serving())
     return generator
-
-
-def _load_here(
-    config: Config, task: Task, shape: ModelShape, compute: ComputeConfig, logger: ProgressLogger, learns: bool
-) -> Engines:
-    memory = usable_memory(compute.device)
-    memory_plan = plan_memory(shape, config, compute, task.longest, memory, learns)
-    check_host_memory(shape, config, compute, learns, logger.notice)
-    # Weights that are trained stay in float32, whatever they are computed in.
-    dtype = DTYPES[compute.dtype] if config.model.lora else torch.float32
-    network, fallback = choose_path(
-        loading.load_weights(config.model, task.model_config, dtype, torch.device(compute.device))
-    )
-    if fallback:  # the slower paths need more memory
-        memory_plan = plan_memory(shape.with_fallback(fallback), config, compute, task.longest, memory, learns)
-    if config.model.lora and compute.dtype == "float32":
-        store_frozen_in_bfloat16(network)
-    sampler = None
-    if config.sampling.engine == "native" and task.samples:
-        sampler = NativeSampler.from_plan(InferenceModel(network, compute), task.chat, memory_plan)
-    policy = Policy(network, config.model.lora, config.run.seed, find_source(config.model))
-    learner = PolicyLearner(policy, task.plugins.loss, config, DTYPES[compute.dtype], memory_plan, logger.notice)
-    if sampler is not None and policy.starting_adapter:  # the sampler was built from the base weights
-        sampler.update(learner.weights, version=0)
-    return Engines(learner, sampler, compute, memory_plan, fallback)
 
 
 @contextmanager
