@@ -7,8 +7,11 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
-from tiny import BOS, EOS, GEMMA, GROUPED, SECOND_EOS, VOCABULARY, make_tokenizer
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+
+from rollwise.models.loading import load_config
+from rollwise.models.processor import load_chat
+from tests.tiny import BOS, EOS, GEMMA, GROUPED, SECOND_EOS, VOCABULARY, make_tokenizer
 
 ROWS_AND_COLUMNS = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 # Their ids follow VOCABULARY's, in this order.
@@ -178,6 +181,11 @@ def asking(text, *pictures):
     """A prompt with these PIL images before its text, for `plain_inputs` and `Chat.encode` alike."""
     parts = [{"type": "image", "image": each} for each in pictures]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
+def chat_for(config):
+    """The chat of a run with these settings, which can encode images."""
+    return load_chat(config.model, config.data, load_config(config.model))
 
 
 def plain_vision_model(folder):

@@ -15,6 +15,7 @@ from rollwise.chat.multi_turn import ANY_TOOL, QUESTION, Dialogue, shared_length
 from rollwise.chat.template import Chat
 from rollwise.episodes import REASONING_FIELDS, Demonstration, Message, Stop
 from rollwise.errors import InputError
+from rollwise.images import images_in
 from rollwise.reasoning import CLOSE, OPEN
 
 # Templates are given these in place of a turn's text, so that they cannot cut or drop any of it unnoticed.
@@ -83,7 +84,7 @@ class _TurnEncoder:
                 given = self.dialogue.tokens_between([{"name": ""} | reply for reply in replies], Stop.EOS)
                 written = written and written + self.chat.text_of(given)
             elif written and context and context.startswith(written):
-                given, written = tuple(self._plain_ids(context[len(written) :])), context
+                given, written = self.chat.tokenize(context[len(written) :], images_in(replies)), context
             else:
                 given, written = self.chat.encode(content), context
                 sequences.append(MaskedTokens())

@@ -18,6 +18,7 @@ from rollwise.chat.template import Chat
 from rollwise.chat.tool_calls import call_text, instructions, is_call, parse_turn, schema_of
 from rollwise.episodes import REASONING_FIELDS, Episode, Message, Stop, TokenIds
 from rollwise.errors import InputError
+from rollwise.images import with_placeholders
 from rollwise.reasoning import CLOSE, OPEN, answer_span, mark_unfinished
 
 MARK = "rollwise0mark"  # a placeholder for the model's turn, to find what the template writes after it
@@ -86,7 +87,7 @@ class Dialogue:
         """The model's last turn, with any tool calls in it."""
         if not self.schemas:
             return {"role": "assistant", "content": episode.text}
-        before = [*episode.prompt_ids, *episode.token_ids[:turn_start]]
+        before = [*with_placeholders(episode.prompt_ids), *episode.token_ids[:turn_start]]
         return self._parse(before, list(episode.token_ids[turn_start:]), episode.text, episode.reasoning_opened)
 
     def tokens_between(self, replies: list[Message], stop: Stop) -> TokenIds:

@@ -12,10 +12,12 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from rollwise.chat import vision
 from rollwise.chat.reasoning_tokens import ReasoningTokens
 from rollwise.config.schema import DataSettings
 from rollwise.episodes import REASONING_FIELDS, Message, TokenIds
 from rollwise.errors import InputError
+from rollwise.images import IMAGES, Image, TextPrompt, images_in, to_parts, with_parts, with_placeholders
 from rollwise.reasoning import CLOSE, is_unfinished
 
 _DATE_CALL = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
@@ -27,10 +29,15 @@ _TAG_TOKENS = 32  # enough for a reasoning tag and the white space after it, eve
 
 class Chat:
     def __init__(
-        self, tokenizer: Any, settings: DataSettings, end_tokens: frozenset[int], today: date | None = None
+        self,
+        tokenizer: Any,
+        settings: DataSettings,
+        end_tokens: frozenset[int],
+        today: date | None = None,
+        processor: vision.Processor | None = None,
     ) -> None:
         """`end_tokens` are those that the model declares. If there are none, no token ends a turn."""
-        self.tokenizer = tokenizer
+        self.tokenizer, self.processor = tokenizer, processor
         self.arguments = dict(settings.chat_template_args)
         self.preface, self.preface_is_system = "", True  # text that every chat begins with
         self.continues_final_message = True  # if that is the assistant's; otherwise a new turn follows it
@@ -43,6 +50,11 @@ class Chat:
         if isinstance(template := tokenizer.chat_template, str):  # fix the date, or prompts would change at midnight
             day = today or date.today()
             self.arguments["chat_template"] = _DATE_CALL.sub(lambda call: repr(day.strftime(call[2])), template)
+
+        self._needs_parts = False  # the template shows text only if a message's content is a list of parts
+        if self.has_template and not self._after_question():
+            self._needs_parts = True
+            self._needs_parts = bool(self._after_question())
 
         added = tokenizer.added_tokens_decoder
         self._added_ids: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.content.strip()}
@@ -58,18 +70,30 @@ class Chat:
 
     def encode(self, content: str | list[Message]) -> TokenIds:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        messages = list(map(vision.marked, messages))
+        if (images := images_in(messages)) and self.processor is None:
+            raise InputError("The prompt has an image, and the model takes none. Name a vision model.")
         if self.uses_template(content):
             # A template writes its own special tokens; letting the tokenizer add them would double the BOS.
-            return tuple(self.tokenizer.encode(self.render(messages), add_special_tokens=False, verbose=False))
-        text = content if isinstance(content, str) else "".join(f"{turn['content']}\n\n" for turn in messages)
-        ids = self.tokenizer.encode(text, verbose=False)
+            return self.tokenize(self.render(messages), images)
+        texts = [vision.untemplated_text(m, self.processor) if self.processor else m["content"] for m in messages]
+        text = texts[0] if isinstance(content, str | TextPrompt) else "".join(f"{each}\n\n" for each in texts)
+        ids = list(self.tokenize(text, images, add_special_tokens=True))
         if len(ids) > 1 and ids[0] == ids[1] == self.tokenizer.bos_token_id:
             del ids[0]
         if len(ids) > 1 and ids[-1] == self.tokenizer.eos_token_id:  # some tokenizers close every text
             del ids[-1]
         return tuple(ids)
 
+    def tokenize(self, text: str, images: Sequence[Image] = (), add_special_tokens: bool = False) -> TokenIds:
+        """`text` has a placeholder for each of `images`."""
+        text, expanded = vision.expanded(text, images, self.processor) if images and self.processor else (text, [])
+        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return vision.with_image_tokens(ids, expanded) if expanded else tuple(ids)
+
     def uses_template(self, content: str | list[Message]) -> bool:
+        if isinstance(content, TextPrompt):
+            content = "".join(part for part in to_parts(content[0]) if isinstance(part, str))
         # Text that opens with a special token has been through a template already.
         is_raw = isinstance(content, str) and (self.raw_strings or content.startswith(self.special_tokens))
         return self.has_template and not is_raw
@@ -108,6 +132,10 @@ class Chat:
             generation.eos_token_id = sorted(self.end_tokens)
             generation.save_pretrained(folder)
 
+    def save_processor(self, folder: Path) -> None:
+        if self.processor:
+            self.processor.save(folder)
+
     def closes_reasoning(self, ids: TokenIds) -> bool:
         """Whether the tokens before a model's turn end with closed reasoning, as they do with thinking turned off."""
         return self.text_of(ids[-_TAG_TOKENS:]).rstrip().endswith((CLOSE, *self.reasoning.pairs.values()))
@@ -134,11 +162,19 @@ class Chat:
 
     def text_of(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         text: str = self.tokenizer.decode(
-            list(ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+            with_placeholders(ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )
         return text
 
     def _apply_template(self, messages: list[Message], **options: bool) -> str:
+        if self.processor:
+            messages = vision.escaped(messages, self.processor.placeholders)
+        messages = [
+            with_parts(each, lambda _: {"type": "image"})
+            if IMAGES in each or (self._needs_parts and isinstance(each.get("content"), str))
+            else each
+            for each in messages
+        ]
         try:
             text: str = self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **self.arguments)
         except Exception as error:  # a template is a program, and can raise anything
