@@ -9,7 +9,7 @@ def load(tmp_path, monkeypatch):
     """Loads sources from an empty working folder. Text is a source's name; anything else is data from Python."""
     monkeypatch.chdir(tmp_path)
 
-    def _load(*sources, hold_out=False, eval=None, supervised=False, **settings):
+    def _load(*sources, hold_out=False, eval=None, supervised=False, sees_images=None, **settings):
         given = {}
 
         def entry(source):
@@ -21,7 +21,11 @@ def load(tmp_path, monkeypatch):
 
         train, held = [entry(source) for source in sources], eval and [entry(source) for source in eval]
         return load_data(
-            DataSettings(train=train, eval=held, **settings), hold_out=hold_out, given=given, supervised=supervised
+            DataSettings(train=train, eval=held, **settings),
+            hold_out=hold_out,
+            given=given,
+            supervised=supervised,
+            sees_images=sees_images,
         )
 
     return _load

@@ -2,9 +2,11 @@ import re
 from collections import Counter
 from fractions import Fraction
 
+import numpy as np
 import pytest
 
 from rollwise.errors import InputError
+from rollwise.images import images_in
 
 
 def numbers_in(text):
@@ -45,6 +47,20 @@ def test_every_countdown_is_solvable(load):
         assert sorted(numbers_in(solution)) == numbers
         assert value_of(solution) == target == int(prompt.answer)
         assert numbers_in(prompt.content) == [*numbers, target]
+
+
+def test_colors_needs_its_picture(load, monkeypatch):
+    monkeypatch.setattr("rollwise.data.builtin_tasks.ROWS_WITH_IMAGES", 60)
+    prompts = list(load("builtin:colors").train)
+    inks = {"red": "e00000", "green": "00a000", "blue": "0030ff", "yellow": "f0d000", "purple": "8000c0", "black": "000000"}
+    shapes = {}
+    for prompt in prompts:
+        pixels = np.asarray(images_in(prompt.content)[0].open())
+        rows, columns = np.nonzero((pixels == list(bytes.fromhex(inks[prompt.answer]))).all(-1))
+        shape = (rows % 128).tobytes(), (columns % 128).tobytes()
+        shapes.setdefault(shape, set()).add(numbers_in(prompt.content[0]["content"])[0])
+    assert sorted(map(tuple, shapes.values())) == [(digit,) for digit in range(1, 10)]  # that ink draws that digit
+    assert max(Counter(prompt.answer for prompt in prompts).values()) < 0.3 * len(prompts)
 
 
 def test_an_unknown_name_lists_the_tasks(load):

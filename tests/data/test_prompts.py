@@ -54,7 +54,7 @@ def test_usual_columns_are_found(load, row, answer):
         ({"prompt": "a"}, {"prompt_template": "{promt}"}, "every prompt would be the same"),
         ({"a": "a", "b": "b"}, {"prompt_template": "{b}", "prompt_column": "a"}, "has no {prompt}"),
         ({"messages": [say("user", "a"), say("assistant", "b")]}, {}, "row 1: .*ends with the assistant's reply"),
-        ({"prompt": [say("user", [{"type": "image"}])]}, {}, "row 1: .*must be text"),
+        ({"prompt": [say("user", [{"type": "audio"}])]}, {}, "row 1: .*must be text"),
         ({"prompt": ["a"]}, {}, "row 1: .*needs a role"),
     ],
 )

@@ -15,7 +15,7 @@ from rollwise.chat.multi_turn import ANY_TOOL, QUESTION, Dialogue, shared_length
 from rollwise.chat.template import Chat
 from rollwise.episodes import REASONING_FIELDS, Demonstration, Message, Stop
 from rollwise.errors import InputError
-from rollwise.images import images_in
+from rollwise.images import TextPrompt, images_in
 from rollwise.reasoning import CLOSE, OPEN
 
 # Templates are given these in place of a turn's text, so that they cannot cut or drop any of it unnoticed.
@@ -77,7 +77,9 @@ class _TurnEncoder:
         for turn in demonstration.trained_turns:
             history, replies = self._for_template(messages[:turn]), messages[previous + 1 : turn]
             # A prompt that is a string may be given to the model as it is.
-            content = demonstration.text_prompt if turn == 1 and demonstration.text_prompt else history
+            content: str | list[Message] = history
+            if turn == 1 and demonstration.text_prompt:
+                content = TextPrompt(history) if images_in(history) else demonstration.text_prompt
             context = self.chat.render(history) if self.chat.uses_template(content) else None
             if sequences and self.dialogue and all(reply["role"] == "tool" for reply in replies):
                 # An episode with tools never renders its earlier turns again, whatever the template would do.

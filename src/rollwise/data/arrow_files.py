@@ -41,7 +41,12 @@ class ArrowRows(Rows):
             if batch.nbytes > MAX_ROW_BYTES:
                 self.too_large += [len(self) + n for n in range(len(batch)) if batch.slice(n, 1).nbytes > MAX_ROW_BYTES]
             page = _serialized(batch)
-            self._write(page, len(batch))
+            if page.size <= IN_MEMORY_BYTES // 4:
+                self._write(page, len(batch))
+            else:  # a row is read with its whole page, and rows with images are large
+                step = max(PAGE_BYTES * len(batch) // page.size, 1)
+                for part in (batch.slice(start, step) for start in range(0, len(batch), step)):
+                    self._write(_serialized(part), len(part))
             if digest is None:
                 content.update(page)
         self.digest = digest or content.hexdigest()

@@ -1,13 +1,23 @@
 """Built-in tasks. They are generated from a fixed seed, so they need no download."""
 
+import io
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from rollwise.errors import InputError
+from rollwise.extras import install_advice
 
 PREFIX = "builtin:"
-ROWS = 4000
+ROWS, ROWS_WITH_IMAGES = 4000, 1000
+_COLORS = {
+    "red": "#e00000",
+    "green": "#00a000",
+    "blue": "#0030ff",
+    "yellow": "#f0d000",
+    "purple": "#8000c0",
+    "black": "#000000",
+}
 _TWO_DIGITS = range(10, 100)
 
 Row = dict[str, Any]
@@ -63,6 +73,21 @@ def _countdown(rng: random.Random) -> Row:
     return {"prompt": prompt, "answer": str(target), "numbers": numbers, "target": target, "solution": solution}
 
 
+def _colors(rng: random.Random) -> Row:
+    """Four digits in four colours. The question says nothing of the answer."""
+    try:
+        from PIL import Image, ImageDraw, ImageFont
+    except ImportError:
+        raise InputError(f"{PREFIX}colors draws pictures, which needs Pillow. {install_advice('vision')}") from None
+    digits, colors, asked = rng.sample("123456789", 4), rng.sample(list(_COLORS), 4), rng.randrange(4)
+    picture, file = Image.new("RGB", (256, 256), "white"), io.BytesIO()
+    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(90)
+    for place, digit, color in zip(((64, 64), (192, 64), (64, 192), (192, 192)), digits, colors, strict=True):
+        draw.text(place, digit, fill=_COLORS[color], font=font, anchor="mm")
+    picture.save(file, "PNG", compress_level=1)
+    return {"prompt": f"What color is the number {digits[asked]}?", "image": file.getvalue(), "answer": colors[asked]}
+
+
 def _seed(rng: random.Random) -> Row:
     """For `environment.openenv`, whose server makes the task."""
     return {"prompt": "Act in this environment.", "seed": rng.randrange(2**31)}
@@ -74,6 +99,7 @@ TASKS: dict[str, Callable[[random.Random], Row]] = {
     "arithmetic": _arithmetic,
     "copy": _copy,
     "countdown": _countdown,
+    "colors": _colors,
     "seeds": _seed,
 }
 
@@ -82,8 +108,8 @@ def generate(name: str) -> list[Row]:
     if name not in TASKS:
         raise InputError(f"There is no task {PREFIX + name!r}. Use {', '.join(PREFIX + task for task in TASKS)}.")
     rng = random.Random(name)
-    rows: dict[str, Row] = {}
-    while len(rows) < ROWS:
+    rows: dict[str | bytes, Row] = {}
+    while len(rows) < (ROWS_WITH_IMAGES if name == "colors" else ROWS):
         row = TASKS[name](rng)
-        rows.setdefault(str(row.get("seed", row["prompt"])), row)
+        rows.setdefault(row.get("image") or str(row.get("seed", row["prompt"])), row)
     return list(rows.values())

@@ -27,6 +27,7 @@ from rollwise.data.rows import Column, Rows, pick
 from rollwise.data.validation import BYTES_PER_MESSAGE, Indexes
 from rollwise.episodes import Message
 from rollwise.errors import InputError
+from rollwise.images import images_in
 from rollwise.reasoning import CLOSE
 
 BYTES_PER_TOOL_PROMPT = 2048  # an upper bound on what a template says about how to call tools
@@ -74,6 +75,8 @@ class Completions:
             raise ValueError("there is no reply of the assistant to train on")
         if any(is_blank(messages[turn]) for turn in turns):
             raise ValueError("a reply of the assistant is empty")
+        if images_in(messages[turns[-1] : turns[-1] + 1] if self.is_whole_chat else messages):
+            raise ValueError("the completion has an image; only the prompt may")
         return messages[: turns[-1] + 1]
 
     def trained_turns(self, messages: list[Message]) -> list[int]:

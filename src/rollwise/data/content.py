@@ -7,8 +7,10 @@ from decimal import Decimal
 from typing import Any
 
 from rollwise.data.columns import find_column
+from rollwise.data.image_cells import inner_cell
 from rollwise.data.rows import Column, pick
 from rollwise.episodes import Message
+from rollwise.images import from_parts
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant"}
@@ -37,14 +39,27 @@ def read_message(item: Any) -> Message:
     role = _ROLE_ALIASES.get(role, role)
     if role not in ROLES:
         raise ValueError(f"a message has the role {role[:40]!r}; use one of {', '.join(ROLES)}")
-    if isinstance(text, list) and all(isinstance(pick(part, ("text",)), str) for part in text):
-        text = "".join(part["text"] for part in text)
+    fields: Message = {}
+    if isinstance(text := _plain(text), list) and all(_is_image(part) or _is_text(part) for part in text):
+        # An image is None if the row's columns hold it. `RowImages` reads it.
+        cells = [(None if inner_cell(part) is None else part) if _is_image(part) else part["text"] for part in text]
+        fields = from_parts(cells)
+        text = fields["content"]
     if text is None and item.get("tool_calls"):
         text = ""
     if not isinstance(text, str):
-        raise ValueError(f"the content of a {role} message must be text")
+        raise ValueError(f"the content of a {role} message must be text, or parts that are text or images")
     # Arrow fills a message's missing keys with None. Remove those, because chat templates test whether a key exists.
-    return {key: value for key, value in item.items() if value is not None} | {"role": role, "content": text}
+    return {key: value for key, value in item.items() if value is not None} | fields | {"role": role, "content": text}
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(pick(part, ("text",)), str)
+
+
+def _is_image(part: Any) -> bool:
+    kind = pick(part, ("type",))
+    return kind in ("image", "image_url", "input_image") or (kind is None and pick(part, ("image",)) is not None)
 
 
 def _plain(value: Any) -> Any:

@@ -13,6 +13,7 @@ from rollwise.data import gym
 from rollwise.data.columns import columns_of, describe_columns, find_column
 from rollwise.data.prompts import NO_DATA, PromptSet, Subset
 from rollwise.data.readers import read_rows, short_names
+from rollwise.data.row_images import SeesImages
 from rollwise.data.rows import ReadLog, Rows
 from rollwise.data.source import PromptSource
 from rollwise.errors import InputError
@@ -35,6 +36,7 @@ def load_data(
     given: Mapping[str, Any] = MappingProxyType({}),
     supervised: bool = False,
     seeded: bool = False,
+    sees_images: SeesImages = None,
 ) -> Data:
     """Reads and checks every source. `given` holds those passed from Python, by their `Source.source`.
 
@@ -49,8 +51,8 @@ def load_data(
     train_rows = [_read(entry, settings, given, notices, supervised, for_eval=False) for entry in settings.train]
     eval_rows = [_read(entry, settings, given, notices, supervised, for_eval=True) for entry in settings.eval or []]
     _check_named_columns(settings, train_rows + eval_rows)
-    train = _sources(settings.train, train_rows, settings, supervised)
-    evaluation = _sources(settings.eval or [], eval_rows, settings, supervised)
+    train = _sources(settings.train, train_rows, settings, supervised, sees_images)
+    evaluation = _sources(settings.eval or [], eval_rows, settings, supervised, sees_images)
     for source in train + evaluation if seeded else ():
         source.hash_with("seed")
     if hold_out and not evaluation:
@@ -104,10 +106,10 @@ def _check_named_columns(settings: DataSettings, sources: Sequence[Rows]) -> Non
 
 
 def _sources(
-    entries: Sequence[Source], tables: Sequence[Rows], settings: DataSettings, supervised: bool
+    entries: Sequence[Source], tables: Sequence[Rows], settings: DataSettings, supervised: bool, sees_images: SeesImages
 ) -> list[PromptSource]:
     return [
-        PromptSource(name, entry.weight, rows, settings, supervised)
+        PromptSource(name, entry.weight, rows, settings, supervised, sees_images)
         for name, entry, rows in zip(_names(entries), entries, tables, strict=True)
     ]
 

@@ -17,6 +17,7 @@ from rollwise.data.source import PromptSource
 from rollwise.data.validation import Indexes
 from rollwise.episodes import Demonstration, Prompt
 from rollwise.errors import InputError
+from rollwise.images import Size
 
 NO_DATA = "data.train is not set. Give a file, a hub name, or a built-in task such as builtin:largest."
 
@@ -36,6 +37,7 @@ class PromptSet:
         self.columns = set(columns)
         self.has_answers = all(subset.source.has_answers for subset in subsets)
         self.has_tools = any(each.source.completions and each.source.completions.tools for each in subsets)
+        self.has_images = any(subset.source.images.sizes for subset in subsets)
         sizes = [len(subset.rows) for subset in subsets]
         self._starts = [0, *accumulate(sizes)]
         self._order = PromptOrder(sizes, [subset.source.weight or len(subset.rows) for subset in subsets])
@@ -95,6 +97,12 @@ class PromptSet:
     def size_bounds(self) -> Indexes:
         """`[prompts]`: an upper bound on the UTF-8 bytes of each prompt's text, plus 64 for each message."""
         return _joined([subset.source.stats.size_bounds[subset.rows] for subset in self._subsets])
+
+    def image_sizes(self) -> Iterator[tuple[int, list[Size]]]:
+        """The index of each prompt that has images, and their sizes. Reads no row."""
+        for start, subset in zip(self._starts, self._subsets, strict=False):
+            if sizes := subset.source.images.sizes:
+                yield from ((start + n, sizes[row]) for n, row in enumerate(subset.rows.tolist()) if row in sizes)
 
     def completion_size_bounds(self) -> Indexes:
         """The same for what a demonstration adds to its prompt."""

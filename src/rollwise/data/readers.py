@@ -47,10 +47,12 @@ def read_rows(
         return Records(log, gym.generate(source, for_eval))
     try:
         if _path(source).is_file():
+            log.folder = _path(source).absolute().parent
             return _from_file(_path(source), settings, log, supervised)
         location, subset, split = _split_name(source)
         if location and _path(location).is_dir():
-            location = str(_path(location).absolute())
+            log.folder = _path(location).absolute()
+            location = str(log.folder)
         elif not source.startswith(HUB_PREFIX) and not _is_hub_name(location):
             raise InputError(_missing(source))
     except OSError as error:

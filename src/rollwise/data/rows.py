@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from rollwise.errors import InputError
@@ -24,6 +25,7 @@ class ReadLog:
 
     def __init__(self, label: str, notices: list[str], drops_bad_rows: bool) -> None:
         self.label, self.notices, self._drops = label, notices, drops_bad_rows
+        self.folder = Path.cwd()  # where the source's relative paths start
         self._bad_rows: dict[str, str] = {}
 
     def notice(self, lines: Sequence[int], message: str) -> None:
@@ -137,6 +139,8 @@ def _jsonable(value: Any) -> Any:
     """A replacement for a value that JSON cannot hold, which is the same in every process."""
     if isinstance(value, set | frozenset):
         return sorted(map(repr, value))
+    if isinstance(value, bytes) and MAX_ROW_BYTES // 4 < len(value) <= MAX_ROW_BYTES:  # its repr may be over the limit
+        return hashlib.sha256(value).hexdigest()
     return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", repr(value))
 
 

@@ -21,18 +21,31 @@ from rollwise.data.columns import (
 )
 from rollwise.data.completions import Completions
 from rollwise.data.content import PromptTemplate, has_system_message, read_answer, read_content
+from rollwise.data.row_images import RowImages, SeesImages
 from rollwise.data.rows import Column, Rows, pick
 from rollwise.data.validation import validate
 from rollwise.episodes import Demonstration, Message, Prompt
 from rollwise.errors import InputError
+from rollwise.images import TextPrompt
 from rollwise.reasoning import without_thinking
 
 
 class PromptSource:
-    def __init__(self, name: str, weight: float | None, rows: Rows, settings: DataSettings, supervised: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        weight: float | None,
+        rows: Rows,
+        settings: DataSettings,
+        supervised: bool,
+        sees_images: SeesImages,
+    ) -> None:
         self.name, self.weight, self.rows, self.label = name, weight, rows, rows.log.label
         columns = columns_of(rows)
-        self._template = PromptTemplate(settings.prompt_template, settings.system_prompt, columns)
+        self.images = RowImages(rows, settings.max_image_pixels, sees_images)
+        self._template = PromptTemplate(
+            self.images.in_template(settings.prompt_template), settings.system_prompt, columns
+        )
         self.completions = completions = Completions(rows, columns, settings) if supervised else None
         self._chats = completions if completions and completions.is_whole_chat else None
         if self._chats:
@@ -51,6 +64,8 @@ class PromptSource:
             self._template,
             checked.usable if checked else None,
             self._chats.prompt_of if self._chats else None,
+            self._check_images,
+            bool(self.images.columns),
         )
         if completions and not self._answer:
             self.stats.unanswered[:] = False
@@ -66,7 +81,8 @@ class PromptSource:
         template = self._template
         prompts = self.rows.digest, self.weight, self._prompt, self._answer, template.template, template.system
         more = template.appended, self.completions and self.completions.column
-        return (*prompts, *more) if any(more) else prompts
+        images = [self.stats.image_digest] if self.images.sizes else []
+        return (*prompts, *(more if any(more) else ()), *images)
 
     def hash_with(self, name: str) -> None:
         """Makes rows that differ in this column count as different prompts."""
@@ -80,9 +96,10 @@ class PromptSource:
 
     def prompt(self, index: int, columns: list[str]) -> Prompt:
         row = self.rows.row(index)
+        content, cells = self._with_images(index, row)
         return Prompt(
-            content=self._template.apply(self._content(row), row),
-            columns={name: row.get(name) for name in columns},
+            content=content,
+            columns={name: cells.get(name) for name in columns},
             answer=self._answer_in(row),
             source=self.name,
             row=index,
@@ -92,11 +109,11 @@ class PromptSource:
         assert self.completions is not None
         row = self.rows.row(index)
         given = self.completions.read(pick(row, self.completions.column))
-        content = self._template.apply(self._content(row), row)
+        content, _ = self._with_images(index, row)
         prompt = [{"role": "user", "content": content}] if isinstance(content, str) else content
         messages = prompt + (given[-1:] if self._chats else given)
         turns = [len(messages) - len(given) + turn for turn in self.completions.trained_turns(given)]
-        text_prompt = content if isinstance(content, str) else None
+        text_prompt = prompt[0]["content"] if isinstance(content, str | TextPrompt) else None
         return Demonstration(messages, turns, text_prompt, self.completions.schemas(row))
 
     def answers(self) -> Iterator[Any]:
@@ -117,6 +134,20 @@ class PromptSource:
         reply = self.completions.read(pick(row, self.completions.column))[-1]["content"]
         return read_answer(without_thinking(reply))
 
+    def _check_images(self, index: int) -> int:
+        row = self.rows.row(index)
+        return self.images.check(index, self._template.apply(self._content(row), row), row)
+
+    def _with_images(self, index: int, row: dict[str, Any]) -> tuple[str | list[Message], dict[str, Any]]:
+        """The row's prompt, and its cells as the user's code gets them."""
+        content = self._template.apply(self._content(row), row)
+        if index not in self.images.sizes:
+            return content, row
+        try:
+            return self.images.attach(content, row), row | self.images.usable_cells(row)
+        except ValueError as error:
+            raise InputError(f"{self.where(index)}: {error}. It was there when the data was checked.") from None
+
     def _content(self, row: Mapping[str, Any]) -> str | list[Message]:
         if self._chats:
             return self._chats.read(pick(row, self._chats.column))[:-1]
@@ -126,7 +157,7 @@ class PromptSource:
         """None if the template makes the whole prompt from other columns."""
         rows = self.rows
         if not self._template.prompt_uses:
-            if not self._template.columns:
+            if not self._template.columns and not self.images.columns:
                 raise InputError(
                     f"data.prompt_template has neither {{prompt}} nor a column of {rows.log.label}, "
                     f"so every prompt would be the same. {describe_columns(rows)}"
@@ -163,7 +194,16 @@ class PromptSource:
                 + "."
             ]
             shown += [completions.column, completions.tools]
-        used = {column[0] for column in shown if column}
+        if count := sum(bool(usable[index]) for index in self.images.sizes):
+            origin = f", from {quoted(self.images.columns)}" if self.images.columns else ""
+            notices[0] += f" {count:,} of them have images{origin}."
+        used = {column[0] for column in shown if column} | set(self.images.columns)
+        if unseen := [name for name in self.images.unseen if name not in used]:
+            notices.append(
+                f"{label}: the model does not see the column {quoted(unseen)}. Only a vision model with an image "
+                "processor is shown images."
+            )
+            used |= set(unseen)
         if unused := [name for name in self.rows.names if name not in used]:
             notices[0] += (
                 f" Not in the prompt, and unused unless a reward or an environment reads them: {quoted(unused)}. "

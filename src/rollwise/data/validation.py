@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rollwise.data.content import ROLES, PromptTemplate, field_text, read_answer, read_content
 from rollwise.data.rows import TOO_LARGE, Column, Rows
+from rollwise.images import IMAGES
 
 BYTES_PER_MESSAGE = 64  # an upper bound on what a chat template adds
 _MESSAGE_SEPARATOR = "\n"
@@ -24,11 +25,12 @@ Indexes = NDArray[np.int64]
 class RowStats:
     """Each array is `[rows]`."""
 
-    hashes: NDArray[np.uint64]  # of the prompt's text and of the columns that the template shows
+    hashes: NDArray[np.uint64]  # of the prompt's text and images, and of the columns that the template shows
     size_bounds: Indexes
     unanswered: NDArray[np.bool_]
     usable: NDArray[np.bool_]  # False where `data.bad_rows=drop` dropped the row
     has_prompt: NDArray[np.bool_]  # `usable`, and also the rows whose only fault is in their completion
+    image_digest: str  # of the content of every row's images
 
 
 def validate(
@@ -38,26 +40,41 @@ def validate(
     template: PromptTemplate,
     has_completion: NDArray[np.bool_] | None = None,
     prompt_of: Callable[[Any], Any] | None = None,
+    check_images: Callable[[int], int] = lambda _: 0,
+    has_image_columns: bool = False,
 ) -> RowStats:
-    """In supervised training, `has_completion` is False for rows known to be bad, and `prompt_of` cuts a whole chat."""
+    """In supervised training, `has_completion` is False for rows known to be bad, and `prompt_of` cuts a whole chat.
+
+    `check_images` gives a hash of a row's images, or raises ValueError.
+    """
     hashes, sizes = np.empty(len(rows), "<u8"), np.empty(len(rows), np.int64)
     unanswered, has_prompt = np.ones(len(rows), np.bool_), np.ones(len(rows), np.bool_)
     for index in rows.too_large:
         rows.log.bad_row(rows.place(index), TOO_LARGE)
         has_prompt[index] = False
     wanted, start = [column for column in (prompt, answer, *template.columns) if column], 0
+    wanted = wanted or [(rows.names[0],)]  # the prompt is only an image and the template's text
+    image_digest = blake2b(digest_size=16)
     for arrays in rows.pages(wanted):
         page = dict(zip(wanted, arrays, strict=True))
         span = slice(start, start + len(arrays[0]))
         if prompt and prompt_of:
             page[prompt] = list(map(prompt_of, _as_list(page[prompt])))
-        texts, sizes[span], problems = _measure(page, prompt, template)
+        texts, sizes[span], problems, with_images = _measure(page, prompt, template)
         for index, problem in problems.items():
             rows.log.bad_row(rows.place(start + index), problem)
             has_prompt[start + index] = False
         if rows.normalize:
-            texts, _, _ = _measure({name: list(map(rows.normalize, page[name])) for name in page}, prompt, template)
+            texts, *_ = _measure({name: list(map(rows.normalize, page[name])) for name in page}, prompt, template)
         hashes[span] = np.frombuffer(b"".join([blake2b(text, digest_size=8).digest() for text in texts]), "<u8")
+        for index in range(start, span.stop) if has_image_columns else (start + each for each in with_images):
+            try:
+                if has_prompt[index] and (image_hash := check_images(index)):
+                    hashes[index] ^= np.uint64(image_hash)
+                    image_digest.update(b"%d:%d," % (index, image_hash))
+            except ValueError as error:
+                rows.log.bad_row(rows.place(index), str(error))
+                has_prompt[index] = False
         if answer:
             unanswered[span] = _blank(page[answer])
         start = span.stop
@@ -67,24 +84,25 @@ def validate(
     sizes += len((template.template or "").encode(errors="replace"))
     if template.system:
         sizes += len(template.system.encode(errors="replace")) + BYTES_PER_MESSAGE
-    return RowStats(hashes, sizes, unanswered, usable, has_prompt)
+    return RowStats(hashes, sizes, unanswered, usable, has_prompt, image_digest.hexdigest())
 
 
 def _measure(
     page: Mapping[Column, Any], prompt: Column | None, template: PromptTemplate
-) -> tuple[list[bytes], Indexes, dict[int, str]]:
-    """Each row's text to hash and its size bound, and the problem of each bad row."""
+) -> tuple[list[bytes], Indexes, dict[int, str], list[int]]:
+    """Each row's text to hash and its size bound, the problem of each bad row, and the rows with image parts."""
     count = len(next(iter(page.values())))
     problems: dict[int, str] = {}
+    with_images: list[int] = []
     texts, messages = [b""] * count, np.ones(count, np.int64)
     if prompt:
-        texts, messages = _arrow_texts(page[prompt]) or _prompt_texts(page[prompt], prompt, problems)
+        texts, messages = _arrow_texts(page[prompt]) or _prompt_texts(page[prompt], prompt, problems, with_images)
     sizes = _lengths(texts) * max(template.prompt_uses, 1) + messages * BYTES_PER_MESSAGE
     for column in template.columns:
         fields = [field_text(value).encode(errors="replace") for value in _as_list(page[column])]
         sizes += _lengths(fields)
         texts = [text + b"\0" + field for text, field in zip(texts, fields, strict=True)]
-    return texts, sizes, problems
+    return texts, sizes, problems, with_images
 
 
 def _as_list(values: Any) -> list[Any]:
@@ -95,8 +113,10 @@ def _lengths(texts: list[bytes]) -> Indexes:
     return np.fromiter(map(len, texts), np.int64, len(texts))
 
 
-def _prompt_texts(values: Any, column: Column, problems: dict[int, str]) -> tuple[list[bytes], Indexes]:
-    """Each prompt's text and its number of messages. Adds bad rows to `problems`."""
+def _prompt_texts(
+    values: Any, column: Column, problems: dict[int, str], with_images: list[int]
+) -> tuple[list[bytes], Indexes]:
+    """Each prompt's text and its number of messages. Adds rows to `problems` and `with_images`."""
     texts, messages = [b""] * len(values), np.ones(len(values), np.int64)
     for index, value in enumerate(_as_list(values)):
         try:
@@ -105,6 +125,8 @@ def _prompt_texts(values: Any, column: Column, problems: dict[int, str]) -> tupl
                 if content[-1]["role"] == "assistant" and column != ("prompt",):
                     raise ValueError("the chat ends with the assistant's reply, which the model would see; remove it")
                 messages[index] = len(content)
+                if any(IMAGES in message or "images" in message for message in content):
+                    with_images.append(index)
                 content = _MESSAGE_SEPARATOR.join(map(_message_text, content))
             texts[index] = content.encode()
         except UnicodeEncodeError:
@@ -115,7 +137,7 @@ def _prompt_texts(values: Any, column: Column, problems: dict[int, str]) -> tupl
 
 
 def _message_text(message: dict[str, Any]) -> str:
-    others = {key: value for key, value in message.items() if key not in ("role", "content")}
+    others = {key: value for key, value in message.items() if key not in ("role", "content", IMAGES)}
     return str(message["content"]) + (json.dumps(others, default=str) if others else "")
 
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from rollwise.diagnosis.rollouts import last_question, prompt_text, words_of
+from rollwise.diagnosis.rollouts import last_question, prompt_text, thumbnails_of, words_of
 from rollwise.diagnosis.thresholds import EVAL_Z
 from rollwise.records.format import EpisodeRecord, GroupRecord
 from rollwise.records.reading import Run
@@ -25,6 +25,7 @@ class Answer:
     prompt: str
     text: str
     score: float | None
+    thumbnails: list[str]
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def _typical(group: GroupRecord) -> Answer:
     """The answer with the group's median score."""
     episodes = sorted(group["episodes"], key=lambda episode: episode.get("score", -math.inf))
     episode = episodes[len(episodes) // 2]
-    return Answer(group["step"], prompt_text(group), episode["text"], episode.get("score"))
+    return Answer(group["step"], prompt_text(group), episode["text"], episode.get("score"), thumbnails_of(group))
 
 
 def _grown_phrases(early: list[GroupRecord], late: list[GroupRecord]) -> list[Phrase]:

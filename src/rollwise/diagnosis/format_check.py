@@ -11,6 +11,7 @@ from rollwise.data.columns import ANSWER_NAMES, fold
 from rollwise.data.content import read_answer
 from rollwise.diagnosis import answer_forms
 from rollwise.episodes import Prompt, Score
+from rollwise.images import as_text
 from rollwise.reasoning import without_thinking
 from rollwise.rewards.base import accepted_answers
 
@@ -147,7 +148,7 @@ def _texts_of(columns: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 def _shown(prompt: Prompt) -> str:
-    content = prompt.content
+    content = as_text(prompt.content)
     return content if isinstance(content, str) else "\n".join(str(turn.get("content")) for turn in content)
 
 

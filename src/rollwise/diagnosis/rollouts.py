@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from rollwise.config.schema import Config
 from rollwise.episodes import Score, Stop
+from rollwise.images import THUMBNAIL_PREFIX
 from rollwise.records.format import EpisodeRecord, GroupRecord
 from rollwise.records.reading import Run
 
@@ -18,6 +19,11 @@ def prompt_text(group: GroupRecord) -> str:
     if isinstance(prompt, str):
         return prompt
     return "\n".join(f"{message.get('role')}: {message.get('content')}" for message in prompt)
+
+
+def thumbnails_of(group: GroupRecord) -> list[str]:
+    """Only those that hold their own pixels, so that a page fetches nothing."""
+    return [each for each in group.get("thumbnails", ()) if str(each).startswith(THUMBNAIL_PREFIX)]
 
 
 def last_question(group: GroupRecord) -> str:

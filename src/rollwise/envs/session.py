@@ -13,6 +13,7 @@ from rollwise.envs.background import call_cancellable
 from rollwise.envs.environment import Environment
 from rollwise.envs.servers.tools import ServerDownError, ServerError
 from rollwise.episodes import EnvResult, Failure, Message, Prompt
+from rollwise.images import for_user_code
 from rollwise.sandbox.process import SandboxError
 from rollwise.user_code.tracebacks import describe, nearest
 
@@ -29,7 +30,9 @@ class Session:
     def __init__(self, environment: Environment, prompt: Prompt, max_chars: int) -> None:
         self.environment, self.row, self.max_chars = environment, prompt, max_chars
         content = prompt.content
-        self._messages: list[Message] = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        self._messages: list[Message] = (
+            [{"role": "user", "content": content}] if isinstance(content, str) else [*content]
+        )
         self.instance: Any = None
         self.observation = ""  # what `reset` returned
         self.failure: Failure | None = None
@@ -52,6 +55,7 @@ class Session:
         parameters = inspect.signature(self.instance.reset).parameters
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             row = {name: value for name, value in row.items() if name in parameters}
+        row = {name: for_user_code(value) for name, value in row.items()}
         if (observation := self._call_or_fail("reset", lambda: self.instance.reset(**row))) is not None:
             self.observation = self._text(observation).encode(errors="replace").decode()
 

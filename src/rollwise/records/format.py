@@ -61,7 +61,8 @@ class GroupRecord(TypedDict):
     serial: int
     source: str
     row: int
-    prompt: str | list[Message]
+    prompt: str | list[Message]  # with `<image>` in the place of each image
+    thumbnails: NotRequired[list[str]]  # of its first images, as data: URIs
     answer: NotRequired[str]
     fate: str
     episodes: list[EpisodeRecord]

@@ -16,6 +16,7 @@ from typing import Any
 
 from rollwise.episodes import Failure, Message
 from rollwise.errors import RunError
+from rollwise.images import for_user_code
 from rollwise.rewards.kinds import Function, RewardRequest, RewardResult, Style, Value
 from rollwise.user_code.forks import forks_exit
 from rollwise.user_code.tracebacks import describe, printable
@@ -100,7 +101,7 @@ class RewardCaller:
         if (environments := request.environments) is not None:
             offered["environments"] = pickle.loads(environments) if isinstance(environments, bytes) else environments
         # Copies, so that a function that edits its arguments changes nothing for the others.
-        arguments = {name: list(map(copy.deepcopy, values)) for name, values in _accepted(function, lists).items()}
+        arguments = {name: list(map(_own_copy, values)) for name, values in _accepted(function, lists).items()}
         with forks_exit():
             returned = target(**arguments | _accepted(function, offered) | {**function.args})
         values = _one_for_each(self._awaited(returned), count)
@@ -118,7 +119,7 @@ class RewardCaller:
         reward_model = columns.get("reward_model")
         nested = reward_model if isinstance(reward_model, Mapping) else {}
         truths = (nested.get("ground_truth"), columns.get("ground_truth"), prompt.answer)
-        row = {name: value for name, value in columns.items() if name in function.named} | {
+        row = {name: for_user_code(value) for name, value in columns.items() if name in function.named} | {
             "data_source": columns.get("data_source") or prompt.source,
             "ground_truth": next((truth for truth in truths if truth is not None), None),
         }
@@ -156,6 +157,10 @@ class RewardCaller:
             return await self._awaiting
 
         return self._asyncio.get_loop().run_until_complete(gather())
+
+
+def _own_copy(value: Any) -> Any:
+    return for_user_code(copy.deepcopy(value))
 
 
 def _accepted(function: Function, offered: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, ClassVar
 from urllib.parse import urlsplit
 
 from rollwise.episodes import Failure
+from rollwise.images import as_text
 from rollwise.reasoning import without_thinking
 from rollwise.rewards.base import BuiltIn
 from rollwise.rewards.kinds import RewardRequest, Value
@@ -116,7 +117,7 @@ class Judge(BuiltIn):
             return await asyncio.gather(*(score(client, member, deadline) for member in range(len(request.texts))))
 
     def _message(self, request: RewardRequest, member: int) -> str:
-        content, text, answer = request.prompts[member], request.texts[member], request.prompt.answer
+        content, text, answer = as_text(request.prompts[member]), request.texts[member], request.prompt.answer
         if not isinstance(content, str):
             content = "\n".join(f"{turn.get('role')}: {turn.get('content')}" for turn in content)
         template = self.template or (

@@ -7,6 +7,7 @@ from itertools import compress
 from typing import Any
 
 from rollwise.episodes import Episode, Failure, Message, Prompt
+from rollwise.images import TextPrompt, as_text
 
 TRL_ARGUMENTS = frozenset({"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"})
 VERL_ARGUMENTS = frozenset({"data_source", "solution_str", "ground_truth", "extra_info"})
@@ -69,7 +70,7 @@ class RewardRequest:
 
     @property
     def question(self) -> str:
-        content = self.prompt.content
+        content = as_text(self.prompt.content)
         if isinstance(content, str):
             return content
         return next((str(turn.get("content")) for turn in reversed(content) if turn.get("role") == "user"), "")
@@ -89,7 +90,11 @@ def completion_of(prompt: Prompt, episode: Episode) -> str | list[Message]:
     """Of an agent's episode, which may be a tree, it is the last reply."""
     if episode.messages and not episode.is_agents:
         return list(episode.messages)
-    return episode.text if isinstance(prompt.content, str) else [{"role": "assistant", "content": episode.text}]
+    return (
+        episode.text
+        if isinstance(prompt.content, str | TextPrompt)
+        else [{"role": "assistant", "content": episode.text}]
+    )
 
 
 def completion_ids(episode: Episode) -> list[int]:

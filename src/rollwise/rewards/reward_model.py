@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from pydantic import PositiveInt, StrictInt
 
 from rollwise.episodes import Failure, Message
+from rollwise.images import as_text
 from rollwise.reasoning import answer_span, without_thinking
 from rollwise.rewards.base import BuiltIn
 from rollwise.rewards.kinds import RewardRequest, Value
@@ -64,7 +65,7 @@ class RewardModel(BuiltIn):
         return [values[member] for member in range(len(request.texts))]
 
     def _encode(self, request: RewardRequest, member: int) -> "Encoding":
-        prompt, answer = request.prompts[member], _answer_in(request.texts[member])
+        prompt, answer = as_text(request.prompts[member]), _answer_in(request.texts[member])
         classifier = self._classifier
         if classifier.input == "chat":
             return classifier.encode_chat(_conversation(prompt, request.completions[member]))

@@ -9,10 +9,13 @@ from rollwise.algorithms.distillation import mean_kl
 from rollwise.algorithms.group_filter import Selection
 from rollwise.algorithms.shaping import shaped_reward
 from rollwise.config.schema import Config
-from rollwise.episodes import Episode, Failure, Grade, Sample
+from rollwise.episodes import Episode, Failure, Grade, Prompt, Sample
+from rollwise.images import as_text, images_in
 from rollwise.records.format import EpisodeRecord, GradeRecord, GroupRecord
 from rollwise.rollout.collector import GroupBatch
 from rollwise.rollout.transcripts import transcript
+
+MAX_THUMBNAILS = 4  # for one group
 
 
 def group_records(batch: GroupBatch, samples: Sequence[Sample], config: Config) -> list[GroupRecord]:
@@ -46,13 +49,19 @@ def _group_record(
         serial=group.serial,
         source=prompt.source,
         row=prompt.row,
-        prompt=prompt.content,
+        prompt=as_text(prompt.content),
         fate=selection.fate,
         episodes=episodes,
     )
     if prompt.answer is not None:
         result["answer"] = str(prompt.answer)
-    return result
+    return with_thumbnails(result, prompt)
+
+
+def with_thumbnails(record: GroupRecord, prompt: Prompt) -> GroupRecord:
+    if images := images_in(prompt.content)[:MAX_THUMBNAILS]:
+        record["thumbnails"] = [image.thumbnail() for image in images]
+    return record
 
 
 def grade_fields(grade: Grade | Failure) -> GradeRecord:

@@ -10,9 +10,11 @@ from rollwise.config.schema import Config
 from rollwise.data.prompts import PromptSet
 from rollwise.episodes import Fate, Prompt, Sample, Stop
 from rollwise.errors import InputError
+from rollwise.images import as_text
 from rollwise.learner.checkpoints import Position
 from rollwise.models.weights import Weights
 from rollwise.records.format import EpisodeRecord, GroupRecord
+from rollwise.rollout.group_records import with_thumbnails
 from rollwise.rollout.prompt_sampler import PromptQueue
 from rollwise.rollout.protocol import StepRecord
 
@@ -86,12 +88,13 @@ class SupervisedSource:
         text = "\n[assistant] ".join(turn for each in row.sequences for turn in each.turns)
         versions = [self.version - 1] * 2
         episode = EpisodeRecord(text=text, length=row.length, stop=Stop.EOS, versions=versions, fate=Fate.TRAINED)
-        return GroupRecord(
+        record = GroupRecord(
             step=self.version,
             serial=row.serial,
             source=row.prompt.source,
             row=row.prompt.row,
-            prompt=row.prompt.content,
+            prompt=as_text(row.prompt.content),
             fate=Fate.TRAINED,
             episodes=[episode],
         )
+        return with_thumbnails(record, row.prompt)

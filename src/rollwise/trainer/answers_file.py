@@ -10,6 +10,7 @@ from typing import Any, TextIO
 
 from rollwise.episodes import Grade, Group, Score
 from rollwise.errors import InputError
+from rollwise.images import as_text
 from rollwise.records.files import PARTIAL, replacing
 from rollwise.rewards.ranges import RewardRanges
 from rollwise.rollout.group_records import grade_fields
@@ -49,7 +50,7 @@ class AnswersFile:
                     "source": prompt.source,
                     "row": prompt.row + 1,
                     "sample": sample,
-                    "prompt": prompt.content,
+                    "prompt": as_text(prompt.content),
                     "answer": None if prompt.answer is None else str(prompt.answer),
                     "text": transcript(episode),
                     "length": episode.length,

@@ -12,7 +12,7 @@ from rollwise.config.schema import DataSettings
 from rollwise.data.prompts import PromptSet
 from rollwise.data.validation import BYTES_PER_MESSAGE
 from rollwise.errors import InputError
-from rollwise.trainer.prompt_lengths import LARGEST_MEASURED
+from rollwise.trainer.prompt_lengths import LARGEST_MEASURED, image_bounds
 
 SPREAD_MEASURED = 256  # this many evenly spaced rows are always tokenised, so that the notices see typical ones
 
@@ -38,7 +38,7 @@ def fit_demonstrations(
 ) -> tuple[PromptSet, int]:
     """The rows that fit, and about how long the longest is. `new_tokens` is evaluation's limit, if it samples."""
     # No token is shorter than a byte, so only a row of enough bytes can have too many tokens.
-    prompt_bounds = rows.size_bounds() + len(chat.encode("?")) + BYTES_PER_MESSAGE
+    prompt_bounds = rows.size_bounds() + image_bounds(rows, chat) + len(chat.encode("?")) + BYTES_PER_MESSAGE
     bounds = prompt_bounds + rows.completion_size_bounds()
     limit = min(filter(None, (context, settings.max_prompt_tokens)), default=np.inf)
     indexes = {

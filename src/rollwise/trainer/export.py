@@ -11,7 +11,6 @@ from pydantic import BaseModel
 from rich.filesize import decimal
 from transformers import PreTrainedConfig
 
-from rollwise.chat.template import Chat
 from rollwise.config.schema import ModelSettings
 from rollwise.errors import InputError
 from rollwise.learner import checkpoints
@@ -19,6 +18,7 @@ from rollwise.models import loading
 from rollwise.models.fingerprint import digest_of
 from rollwise.models.network import Network
 from rollwise.models.policy import Policy
+from rollwise.models.processor import load_chat
 from rollwise.models.rounding import Rounding
 from rollwise.models.sources import as_named_by, find_source
 from rollwise.models.weight_files import write_adapter
@@ -128,12 +128,13 @@ def _exported_files(out: Path, wanted: _Contents) -> list[str]:
 
 def _write(run: Run, settings: ModelSettings, checkpoint: Path, folder: Path, dtype: torch.dtype, adapter: bool) -> str:
     """Returns what rounding did to the training's change."""
-    config, tokenizer = loading.load_config(settings), loading.load_tokenizer(settings)
-    chat = Chat(tokenizer, run.config.data, loading.end_tokens(settings, config, tokenizer), date_of(run))
+    config = loading.load_config(settings)
+    chat = load_chat(settings, run.config.data, config, date_of(run))
     write = _write_adapter if adapter else _write_model
     rounding = write(settings, config, run.config.run.seed, checkpoint, folder, dtype)
     chat.tokenizer.save_pretrained(folder)
     chat.save_end_tokens(folder)
+    chat.save_processor(folder)
     return rounding
 
 

@@ -34,6 +34,7 @@ from rollwise.trainer.probe_sampling import MIN_GROUPS, ProbeSampler
 from rollwise.trainer.prompt_lengths import context_of, fit_prompts
 from rollwise.trainer.signals import Interrupt
 from rollwise.trainer.task import Task, open_task
+from rollwise.trainer.vision import sees_images
 from rollwise.trainer.wiring import Components, explaining_out_of_memory, load_components
 
 _EXTRA_TIME = 0.25  # as a share of the time for sampling: what the timed update may take, and so may re-scoring
@@ -220,7 +221,11 @@ def _supervised_data_changes(job: Job, column: str | None) -> dict[str, object]:
     def loads(fix: dict[str, str | None]) -> bool:
         try:
             load_data(
-                job.config.data.model_copy(update=named | fix), hold_out=hold_out, given=job.data, supervised=True
+                job.config.data.model_copy(update=named | fix),
+                hold_out=hold_out,
+                given=job.data,
+                supervised=True,
+                sees_images=sees_images(job.config),
             )
         except InputError:
             return False

@@ -1,6 +1,7 @@
 """Finds the prompts that are too long, before training and without tokenising them all."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 from transformers import PreTrainedConfig
@@ -8,7 +9,7 @@ from transformers import PreTrainedConfig
 from rollwise.chat.template import Chat
 from rollwise.config.schema import DataSettings
 from rollwise.data.prompts import PromptSet
-from rollwise.data.validation import BYTES_PER_MESSAGE
+from rollwise.data.validation import BYTES_PER_MESSAGE, Indexes
 from rollwise.errors import InputError
 
 LARGEST_MEASURED = 32  # this many of the largest prompts are always tokenised, to give the memory plan a length
@@ -22,6 +23,19 @@ def context_of(model_config: PreTrainedConfig) -> int | None:
     if context and rope.get("rope_type") in ("yarn", "linear"):  # max_position_embeddings may be unscaled
         context = max(context, int(rope.get("original_max_position_embeddings", context) * (rope.get("factor") or 1)))
     return context if context and context > 0 else None
+
+
+def image_bounds(prompts: PromptSet, chat: Chat) -> Indexes:
+    """`[prompts]`: an upper bound on the tokens of each prompt's images."""
+    bounds = np.zeros(len(prompts), np.int64)
+    if processor := chat.processor:
+        bound = cache(processor.token_bound)
+        for index, sizes in prompts.image_sizes():
+            try:
+                bounds[index] = sum(map(bound, sizes))
+            except InputError:
+                bounds[index] = 2**32  # so it is tokenised, and refused or dropped there
+    return bounds
 
 
 def fit_prompts(
@@ -43,7 +57,7 @@ def fit_prompts(
             )
 
     # No token is shorter than a byte, so only a prompt of enough bytes can have too many tokens.
-    bounds = prompts.size_bounds() + len(chat.encode("?")) + BYTES_PER_MESSAGE
+    bounds = prompts.size_bounds() + image_bounds(prompts, chat) + len(chat.encode("?")) + BYTES_PER_MESSAGE
     may_be_long = [] if limit is None else np.flatnonzero(bounds > limit).tolist()
     longest, dropped = 1, []
     for index in sorted({*may_be_long, *np.argsort(bounds)[-LARGEST_MEASURED:].tolist()}):

@@ -26,6 +26,7 @@ from rollwise.models.fast_path import choose_path
 from rollwise.models.memory_plan import ModelShape, plan_memory, usable_memory
 from rollwise.models.network import Network
 from rollwise.models.policy import Policy
+from rollwise.models.processor import load_chat
 from rollwise.models.sources import Location, as_named_by, find_source, run_at
 from rollwise.records.reading import Run
 from rollwise.rollout.endpoint.server import Endpoint
@@ -69,9 +70,8 @@ def run_server(
     """Returns when a signal stops it. `announce` gets the base URL once calls can be answered."""
     served = _find(name, overrides, step, notify)
     settings, sampling = served.config.model, served.config.sampling
-    model_config, tokenizer = loading.load_config(settings), loading.load_tokenizer(settings)
-    end_tokens = loading.end_tokens(settings, model_config, tokenizer)
-    chat = Chat(tokenizer, served.config.data, end_tokens, date_of(served.run))
+    model_config = loading.load_config(settings)
+    chat = load_chat(settings, served.config.data, model_config, date_of(served.run))
     Renderer(chat)  # refuses an unusable template before the weights are loaded
     with explaining_out_of_memory():
         sampler, context = _load_sampler(served, model_config, chat, notify)

@@ -21,6 +21,7 @@ from rollwise.trainer.job import Job
 from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.resuming import date_of
 from rollwise.trainer.task import open_task
+from rollwise.trainer.vision import sees_images
 from rollwise.trainer.wiring import explaining_out_of_memory, load_components
 
 
@@ -105,9 +106,9 @@ def _for_evaluation(job: Job, saved: tuple[Run, Path] | None, logger: ProgressLo
 def _why_no_loss(data: DataSettings, prompts_only: DataSettings, job: Job) -> str | None:
     """A benchmark may have prompts to sample from, but not the completions that a supervised run was trained on."""
     try:
-        load_data(data, hold_out=True, given=job.data, supervised=True)
+        load_data(data, hold_out=True, given=job.data, supervised=True, sees_images=sees_images(job.config))
     except InputError as error:
-        prompts = load_data(prompts_only, hold_out=True, given=job.data).eval
+        prompts = load_data(prompts_only, hold_out=True, given=job.data, sees_images=sees_images(job.config)).eval
         assert prompts is not None
         contents = (prompts[index].content for index in range(len(prompts)))
         if any(not isinstance(each, str) and each[-1]["role"] == "assistant" for each in contents):

@@ -21,6 +21,7 @@ from rollwise.envs import python_tool
 from rollwise.envs.environment import load_environment, with_environment_reward
 from rollwise.envs.servers.connecting import connected
 from rollwise.models import loading
+from rollwise.models.processor import load_chat
 from rollwise.rewards.references import BadRows, check_references
 from rollwise.rewards.scorer import Scorer
 from rollwise.rollout.agent_runner import AgentSetup
@@ -33,6 +34,7 @@ from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.plugins import Plugins, plugin_names
 from rollwise.trainer.prompt_lengths import context_of, fit_prompts
 from rollwise.trainer.teacher import TeacherSetup
+from rollwise.trainer.vision import require_image_support, sees_images
 from rollwise.user_code.fingerprint import value_digests
 
 
@@ -76,7 +78,15 @@ def open_task(
     """With `resuming`, rows with an unreadable reference answer are kept, as the run's prompts must not change."""
     config = job.config
     seeded = config.environment.openenv is not None
-    data = load_data(config.data, hold_out=hold_out, given=job.data, supervised=config.is_supervised, seeded=seeded)
+    data = load_data(
+        config.data,
+        hold_out=hold_out,
+        given=job.data,
+        supervised=config.is_supervised,
+        seeded=seeded,
+        sees_images=sees_images(config),
+    )
+    require_image_support(config, data)
     for notice in data.notices:
         logger.notice(notice)
     has_answers = data.train.has_answers and (data.eval is None or data.eval.has_answers)
@@ -114,8 +124,8 @@ def open_task(
         if not config.is_supervised:  # its training rows are never scored
             data = replace(data, train=check_references(data.train, scorer, bad_rows, logger.notice))
         data = replace(data, eval=data.eval and check_references(data.eval, scorer, bad_rows, logger.notice))
-        model_config, tokenizer = loading.load_config(config.model), loading.load_tokenizer(config.model)
-        chat = Chat(tokenizer, config.data, loading.end_tokens(config.model, model_config, tokenizer), today)
+        model_config = loading.load_config(config.model)
+        chat = load_chat(config.model, config.data, model_config, today)
         env_setup: EnvSetup | AgentSetup | None = None
         dialogue = None
         if environment is not None:

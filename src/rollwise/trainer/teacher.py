@@ -21,7 +21,7 @@ from rollwise.models.memory_plan import ModelShape
 from rollwise.models.sources import resolved
 from rollwise.rollout.distillation import Distiller
 from rollwise.samplers.vllm.teacher import VllmTeacher
-from rollwise.trainer.prompt_lengths import LARGEST_MEASURED, context_of
+from rollwise.trainer.prompt_lengths import LARGEST_MEASURED, context_of, image_bounds
 
 ROWS_SEARCHED_FOR_COLUMNS = 20  # of each source
 
@@ -102,6 +102,7 @@ def _longest_prompt(
 ) -> int:
     """In tokens, as the teacher sees it. Refuses a prompt that leaves its context no room for an answer."""
     sizes = train.size_bounds().tolist() if prompts is None else _hinted_sizes(train, prompts, notify)
+    sizes = (image_bounds(train, chat) + sizes).tolist()
     # No token is shorter than a byte, so only a prompt of enough bytes can have too many tokens.
     limit, template = None if context is None else context - new_tokens, len(chat.encode("?")) + BYTES_PER_MESSAGE
     may_be_long = [] if limit is None else [index for index, size in enumerate(sizes) if size + template > limit]

@@ -32,6 +32,7 @@ from rollwise.trainer.signals import Interrupt
 from rollwise.trainer.stopping import StopReason
 from rollwise.trainer.task import Task, open_task
 from rollwise.trainer.teacher import open_teacher
+from rollwise.trainer.vision import require_trainable_images
 from rollwise.trainer.wiring import Components, explaining_out_of_memory, load_components
 
 
@@ -57,6 +58,7 @@ def run_training(job: Job, logger: ProgressLogger) -> TrainResult:
         position = resume_position(earlier, config, logger)
         hold_out, resuming = config.run.eval_every is not None, earlier is not None and has_trained(earlier)
         with open_task(replace(job, config=config), logger, hold_out, date_of(earlier), resuming) as opened:
+            require_trainable_images(config, opened.train.has_images)
             task = _with_teacher(opened, logger)
             if config.is_supervised and config.reward.functions and task.held_out is None:
                 logger.notice("reward.functions has no effect on supervised training. Measure it with run.eval_every.")
@@ -100,6 +102,7 @@ def _save_model(task: Task, components: Components, paths: RunPaths) -> None:
     with replacing(paths.model) as folder:
         components.learner.save_model(folder, task.chat.tokenizer)
         task.chat.save_end_tokens(folder)
+        task.chat.save_processor(folder)
 
 
 def _check_epochs(task: Task, step: int, root: Path, logger: ProgressLogger) -> None:

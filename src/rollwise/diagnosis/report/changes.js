@@ -1,6 +1,6 @@
-function answerView({ step, prompt, text, score }) {
+function answerView({ step, prompt, text, score, thumbnails }) {
   const heading = [`step ${step}`, score !== null && `score ${Number(score.toPrecision(3))}`].filter(Boolean).join(" · ");
-  return element("div", "side", textBlock("", "prompt", prompt), textBlock("", heading, text));
+  return element("div", "side", promptBlock("prompt", prompt, thumbnails), textBlock("", heading, text));
 }
 
 function phrasesView({ early_steps, late_steps, phrases }) {

@@ -5,6 +5,14 @@ function textBlock(className, heading, text, error) {
   return element("div", `passage ${className}`, element("div", "note", heading), body, error && element("pre", "error", error));
 }
 
+const thumbnail = (src) => Object.assign(element("img", "thumbnail"), { src, alt: "an image of the prompt" });
+
+function promptBlock(heading, text, thumbnails) {
+  const view = textBlock("", heading, text);
+  view.firstChild.after(...thumbnails.map(thumbnail));
+  return view;
+}
+
 function episodeView({ numbers, parts, length, stop, fate, text, error, extras }, supervised) {
   const labels = [...Object.entries(numbers), ...Object.entries(parts)].map(([name, value]) => `${name} ${value}`);
   const heading = supervised ? ["completion", `${length} tokens`] : [...labels, `${length} tokens`, words(stop), words(fate)];
@@ -23,9 +31,10 @@ function groupView(group, open) {
     element("strong", "", `step ${group.step}`),
     badge(group.fate),
     mean && element("span", "note", mean),
+    ...group.thumbnails.slice(0, 1).map(thumbnail),
     element("span", "opening", group.prompt.split(/^user: /m).at(-1).slice(0, 200)),
   );
-  const prompt = textBlock("", `prompt (${group.place})`, group.prompt);
+  const prompt = promptBlock(`prompt (${group.place})`, group.prompt, group.thumbnails);
   const answer = group.answer && textBlock("", "reference answer", group.answer);
   const episodes = group.episodes.map((episode) => episodeView(episode, group.run.supervised));
   const view = element("details", "card", summary, prompt, answer, ...episodes);

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 
 from rollwise.diagnosis.answer_changes import answer_changes
-from rollwise.diagnosis.rollouts import has_advantage, is_cut_off, prompt_text, shortened, spread_steps, turn_lines
+from rollwise.diagnosis.rollouts import (
+    has_advantage,
+    is_cut_off,
+    prompt_text,
+    shortened,
+    spread_steps,
+    thumbnails_of,
+    turn_lines,
+)
 from rollwise.records.format import EpisodeRecord, GroupRecord
 from rollwise.records.reading import Run
 
@@ -57,6 +65,7 @@ def _entry(group: GroupRecord) -> dict[str, Any]:
         "taught": has_advantage(group),
         "fate": group["fate"],
         "prompt": shortened(prompt_text(group), _MAX_TEXT),
+        "thumbnails": thumbnails_of(group),
         "answer": shortened(group.get("answer", ""), _MAX_TEXT),
         "episodes": [_episode(episode) for episode in group["episodes"]],
     }

@@ -8,6 +8,7 @@ from typing import Any
 from rollwise.data.columns import fold
 from rollwise.data.content import read_answer
 from rollwise.episodes import Prompt
+from rollwise.images import as_text
 from rollwise.rewards.base import accepted_answers
 from rollwise.rewards.math_grader.extraction import marked_text
 
@@ -89,11 +90,11 @@ def tests_of(prompt: Prompt, read_columns: Collection[str]) -> list[Any]:
 
 def question_of(prompt: Prompt) -> str:
     """The last thing that the user said."""
-    if isinstance(prompt.content, str):
-        return prompt.content
-    return next((str(turn.get("content")) for turn in reversed(prompt.content) if turn.get("role") == "user"), "")
+    if isinstance(content := as_text(prompt.content), str):
+        return content
+    return next((str(turn.get("content")) for turn in reversed(content) if turn.get("role") == "user"), "")
 
 
 def all_text_of(prompt: Prompt) -> str:
-    content = prompt.content
+    content = as_text(prompt.content)
     return content if isinstance(content, str) else "\n".join(str(turn.get("content")) for turn in content)
