@@ -85,6 +85,17 @@ def test_a_demonstration_has_the_images_of_its_later_turns(folders):
     assert sum(sequence.mask) == 4
 
 
+def test_each_size_gets_the_processors_own_tiles(folders):
+    arguments = {"size": {"longest_edge": 25}}
+    chat = chat_of(folders["idefics3"], {"model.processor_args": arguments})
+    plain = AutoProcessor.from_pretrained(folders["idefics3"], **arguments)
+    for size in [(50, 50), (87, 23), (28, 44), (84, 1), (40, 67), (3, 4)]:
+        messages = asking("a", picture(0, size))
+        ids = with_placeholders(chat.encode(messages))
+        assert ids == plain.apply_chat_template(messages, add_generation_prompt=True, tokenize=True)[0]
+        assert len(ids) - len(chat.encode("a")) <= chat.processor.token_bound(size)
+
+
 def test_a_template_that_drops_images_is_refused(folders):
     chat = chat_of(folders["gemma3"], {"data.chat_template": "{{ messages[0].content }}"})
     with pytest.raises(InputError, match="wrote <start_of_image> 0 times for 1 images"):

@@ -52,7 +52,14 @@ def test_every_countdown_is_solvable(load):
 def test_colors_needs_its_picture(load, monkeypatch):
     monkeypatch.setattr("rollwise.data.builtin_tasks.ROWS_WITH_IMAGES", 60)
     prompts = list(load("builtin:colors").train)
-    inks = {"red": "e00000", "green": "00a000", "blue": "0030ff", "yellow": "f0d000", "purple": "8000c0", "black": "000000"}
+    inks = {
+        "red": "e00000",
+        "green": "00a000",
+        "blue": "0030ff",
+        "yellow": "f0d000",
+        "purple": "8000c0",
+        "black": "000000",
+    }
     shapes = {}
     for prompt in prompts:
         pixels = np.asarray(images_in(prompt.content)[0].open())

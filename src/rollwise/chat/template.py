@@ -52,9 +52,8 @@ class Chat:
             self.arguments["chat_template"] = _DATE_CALL.sub(lambda call: repr(day.strftime(call[2])), template)
 
         self._needs_parts = False  # the template shows text only if a message's content is a list of parts
-        if self.has_template and not self._after_question():
-            self._needs_parts = True
-            self._needs_parts = bool(self._after_question())
+        if self.has_template and not self._shows(_QUESTION):
+            self._needs_parts = self._shows([{"type": "text", "text": _QUESTION}])
 
         added = tokenizer.added_tokens_decoder
         self._added_ids: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.content.strip()}
@@ -180,6 +179,11 @@ class Chat:
         except Exception as error:  # a template is a program, and can raise anything
             raise InputError(f"The chat template failed: {error}. Change the prompt or data.chat_template.") from error
         return text
+
+    def _shows(self, content: Any) -> bool:
+        with contextlib.suppress(InputError):
+            return _QUESTION in self._apply_template([{"role": "user", "content": content}], add_generation_prompt=True)
+        return False
 
     def _after_question(self, *messages: Message) -> str:
         """What the template writes after a user's question, given these further messages. Empty if it cannot."""

@@ -31,7 +31,7 @@ class Processor(Protocol):
 
 def marked(message: Message) -> Message:
     """A message whose content is transformers' list of text and PIL images, in the form that `images.py` describes."""
-    if not isinstance(parts := message["content"], list):
+    if not isinstance(parts := message.get("content"), list):
         return message
     return message | from_parts([Image.of(part["image"]) if "image" in part else part["text"] for part in parts])
 

@@ -58,7 +58,7 @@ class RowImages:
         """The image columns for rewards and environments, which know neither the data's folder nor Arrow's form."""
 
         def usable(cell: Any) -> Any:
-            if isinstance(cell, Mapping):
+            if isinstance(cell, Mapping) or (isinstance(cell, str) and not path_of(cell, self._folder)):
                 return read_image(cell, self._folder, self._max_pixels)
             return str(path) if (path := path_of(cell, self._folder)) else cell
 

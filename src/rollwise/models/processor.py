@@ -34,6 +34,7 @@ _FIXED = (
     "pan_and_scan_min_ratio_to_activate",
 )
 _NOT_FOR_THE_TOWER = ("rows", "cols", "num_crops")
+_QUICKLY = {"do_rescale": False, "do_normalize": False, "resample": 0}  # where only the shapes are wanted
 _TOKENS_AROUND_IMAGE = 16  # at least as many as a chat template puts around a placeholder
 
 
@@ -82,7 +83,12 @@ class Processor:
 
     def token_bound(self, size: Size) -> int:
         if merge := getattr(self._images, "merge_size", None):
-            return int(self._patches(size)) // merge**2 + _TOKENS_AROUND_IMAGE
+            try:
+                return int(self._images.get_number_of_image_patches(*size[::-1], {})) // merge**2 + _TOKENS_AROUND_IMAGE
+            except ValueError as error:
+                raise _unusable(size, error) from None
+        if getattr(self._images, "do_image_splitting", False) and self._images.do_resize:
+            size = (64, 64)  # the longer side is scaled to a fixed length, so a square has the most tiles
         return len(self._layout(size)[1]) + _TOKENS_AROUND_IMAGE
 
     def save(self, folder: Path) -> None:
@@ -111,12 +117,12 @@ class Processor:
         key: Hashable = size
         if _has_one_size(self._images) or getattr(self._images, "do_image_splitting", None) is False:
             key = None
-        elif isinstance(tiles := self._patches(size), tuple):  # their number, rows and columns
-            key = tiles
         if key not in self._layouts:
             processor = self._processor
             try:
-                made = processor(text=self.placeholders[0], images=[Pillow.new("RGB", size)], add_special_tokens=False)
+                made = processor(
+                    text=self.placeholders[0], images=[Pillow.new("RGB", size)], add_special_tokens=False, **_QUICKLY
+                )
             except ValueError as error:
                 raise _unusable(size, error) from None
             ids, grid = list(map(int, made["input_ids"][0])), None
@@ -125,14 +131,6 @@ class Processor:
                 grid = rows // merge, columns // merge
             self._layouts[key] = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids, grid
         return self._layouts[key]
-
-    def _patches(self, size: Size) -> Any:
-        """How the processor would divide an image, found with no pixels. None if it does not say."""
-        count = getattr(self._images, "get_number_of_image_patches", None)
-        try:
-            return count and count(size[1], size[0], {})
-        except ValueError as error:
-            raise _unusable(size, error) from None
 
     @cached_property
     def _preprocess(self) -> Any:

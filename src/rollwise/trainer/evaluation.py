@@ -73,7 +73,7 @@ def evaluate_with_ranges(
         for index, group in zip(chunk, groups, strict=True):
             # An environment or an agent is given a row's other columns, so they make it another task.
             columns = group.prompt.columns if config.environment.has_instances or config.environment.has_agent else None
-            key = prompts.text_hash(index), repr(group.prompt.answer), repr(columns)
+            key = prompts.text_hash(index), repr(group.prompt.answer), hash(repr(columns))
             cut_off = sum(episode.stop.cut_off for episode in group.episodes)
             tokens = sum(episode.length for episode in group.episodes)
             grades = [replace(grade, extras={}) for grade in group.grades if isinstance(grade, Grade)]
