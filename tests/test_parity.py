@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rollwise.models.families import llama
 from rollwise.models.lora import store_frozen_in_bfloat16
 from tests.tiny import (
     FAMILIES,
+    FUSED,
     OTHERS,
     Rig,
     assert_close,
@@ -22,10 +22,10 @@ from tests.tiny import (
 )
 
 PROMPTS = ["0123456789 today 1?", "0123456789 today 22 abc?", "d"]
-PLAIN_PATH = {"gemma2", "lfm2", "mamba", "bloom"}
+PLAIN_PATH = {"gemma2", "mamba", "bloom"}
 
 
-def check(rig, model, **distribution):
+def check(rig, model, grads=True, **distribution):
     episodes = rig.sample(PROMPTS, **distribution)
     samples = samples_of(episodes)
     expected = [plain_logprobs(model, episode, **distribution) for episode in episodes]
@@ -37,6 +37,8 @@ def check(rig, model, **distribution):
     batches = split(samples, rig.network, 4096)
     learned = [batch.logprobs(rig.network, rig.learner.distribution, torch.float32).filtered for batch in batches]
     assert_close(torch.cat(learned).detach(), torch.cat(expected).detach())
+    if not grads:
+        return
 
     loss = -sum(sample.mean_advantage * own.sum() for sample, own in zip(samples, expected, strict=True))
     (loss / sum(episode.length for episode in episodes)).backward()
@@ -48,15 +50,15 @@ def check(rig, model, **distribution):
     assert rig.metrics["ratio/mean"] == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
+@pytest.mark.parametrize("family", [*FUSED, *OTHERS])
 def test_logprobs_and_gradients_equal_plain_transformers(model_of, family, either_kernels):
     rig = Rig(model_of(family))
     assert rig.network.fast == (family not in PLAIN_PATH), rig.fallback
-    assert rig.network.fused == (family in llama.FAMILIES)
+    assert rig.network.fused == (family in FUSED), rig.fallback
     check(rig, plain_model(model_of(family)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FUSED)
 def test_so_do_prepacked_weights_a_small_cache_and_recomputed_activations(model_of, family, either_kernels):
     check(Rig(model_of(family), prepacked=True, cache=150, micro=40, recompute=True), plain_model(model_of(family)))
 
@@ -68,23 +70,6 @@ def test_so_do_prepacked_weights_a_small_cache_and_recomputed_activations(model_
 def test_both_sides_of_the_ratio_use_the_same_distribution(model_of, family, distribution):
     settings = {f"sampling.{name}": value for name, value in distribution.items()}
     check(Rig(model_of(family), settings), plain_model(model_of(family)), **distribution)
-
-
-def test_gemma_3_with_a_vision_tower_takes_the_fast_path(tmp_path):
-    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
-
-    from tests.tiny import GEMMA, SIZES, VOCABULARY
-
-    text = GEMMA | {"vocab_size": len(VOCABULARY), "initializer_range": 0.15, "pad_token_id": None}
-    config = Gemma3Config(
-        text_config=text, vision_config=SIZES | {"image_size": 28, "patch_size": 14}, mm_tokens_per_image=4
-    )
-    torch.manual_seed(0)
-    Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
-    make_tokenizer().save_pretrained(tmp_path)
-    rig = Rig(str(tmp_path))
-    assert rig.network.fast, rig.fallback
-    check(rig, plain_model(tmp_path))
 
 
 def test_a_model_whose_packed_logits_differ_takes_the_plain_path(tiny, monkeypatch):
@@ -128,13 +113,6 @@ def test_bfloat16_gradients_of_long_answers_point_the_same_way(model_of, family)
     assert torch.cosine_similarity(wide, narrow, dim=0) > 0.995
 
 
-def test_lora_on_a_mixture_of_experts_reaches_the_sampler(model_of):
-    rig = Rig(model_of("qwen3_moe"), {"model.lora": True, "optimizer.lr": 1e-2})
-    assert rig.learn(samples_of(rig.sample(PROMPTS)))["update_norm"] > 0
-    rig.sampler.update(rig.learner.weights, 1)
-    assert rig.learn(samples_of(rig.sample(PROMPTS)))["ratio/max"] == pytest.approx(1, abs=1e-4)
-
-
 def disturbed(folder, target, dtype=torch.float32):
     """Norms start at one and biases at zero, where leaving one out would not show."""
     model, numbers = plain_model(folder), torch.Generator().manual_seed(0)
@@ -146,7 +124,7 @@ def disturbed(folder, target, dtype=torch.float32):
     return str(target)
 
 
-@pytest.mark.parametrize("family", llama.FAMILIES)
+@pytest.mark.parametrize("family", FUSED)
 def test_fused_layers_keep_biases_norms_padding_and_scaled_angles(model_of, tmp_path, family, either_kernels):
     folder = disturbed(model_of(family, attention_bias=True, mlp_bias=True, pad_token_id=5), tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())

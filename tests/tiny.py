@@ -17,7 +17,7 @@ from rollwise.models.memory_plan import MemoryPlan
 from rollwise.models.policy import Policy
 from rollwise.models.sources import find_source
 from rollwise.samplers.native.engine import NativeSampler
-from rollwise.samplers.native.inference_model import InferenceModel
+from rollwise.samplers.native.inference_model import InferenceModel, SharedModel
 from rollwise.samplers.protocol import Request, SamplingParams
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<end>"]
@@ -38,12 +38,27 @@ FAMILIES = {
     "mistral": GROUPED | {"sliding_window": 6},
     "gemma3_text": GEMMA | {"final_logit_softcapping": 2.0},
 }
+LINEAR = GROUPED | {"head_dim": 16, "num_hidden_layers": 3, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 12}
+LINEAR |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 24}
+HYBRIDS = {
+    "qwen3_5_text": LINEAR,
+    "qwen3_5_moe_text": LINEAR | SHARED,
+    "qwen3_next": LINEAR | SHARED | {"mlp_only_layers": [1], "norm_topk_prob": False},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "conv_bias": True, "block_auto_adjust_ff_dim": False},
+}
+MIXTURES = {
+    "qwen3_moe": GROUPED | EXPERTS,
+    "gpt_oss": GEMMA | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0},
+}
+FUSED = FAMILIES | HYBRIDS | MIXTURES
 OTHERS = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
     "granite": GROUPED | {"logits_scaling": 4.0},
-    "qwen3_moe": GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.0},
-    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "olmo3": GEMMA,
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
@@ -68,9 +83,12 @@ def make_tokenizer(template=TEMPLATE):
 def save_model(folder, family="llama", template=TEMPLATE, **changes):
     """The weights are spread widely enough that a wrong mask or position shows in the logits."""
     ids = {"vocab_size": len(VOCABULARY), "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
-    config = AutoConfig.for_model(family, **ids | {"initializer_range": 0.15} | (FAMILIES | OTHERS)[family] | changes)
+    config = AutoConfig.for_model(family, **ids | {"initializer_range": 0.15} | (FUSED | OTHERS)[family] | changes)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):  # a slow decay, or a state that leaked would be forgotten at once
+            weight.data = torch.linspace(-5, 1, len(weight))
     model.generation_config.eos_token_id = [EOS, SECOND_EOS]
     model.save_pretrained(folder)
     make_tokenizer(template).save_pretrained(folder)
@@ -112,6 +130,7 @@ class Rig:
         recompute=False,
         device="cpu",
         loss=None,
+        shared=False,
     ):
         settings = (settings or {}) | ({} if loss is None else {"algorithm.loss": "<python>:loss"})
         self.config = config = load({"model.name": folder, "sampling.max_new_tokens": 200} | settings).config
@@ -121,10 +140,10 @@ class Rig:
         self.network, self.fallback = choose_path(
             loading.load_weights(config.model, model_config, stored, torch.device(device))
         )
-        self.sampler = NativeSampler(
-            InferenceModel(self.network, ComputeConfig(device, dtype, prepacked)), self.chat, cache
-        )
+        compute, shared = ComputeConfig(device, dtype, prepacked), shared or config.model.quantization
+        copy = None if shared else InferenceModel(self.network, compute)
         self.policy, self.notices = Policy(self.network, config.model.lora, 0, find_source(config.model)), []
+        self.sampler = NativeSampler(copy or SharedModel(self.policy, compute), self.chat, cache)
         self.loss = PluginFinder({} if loss is None else {config.algorithm.loss: loss}).loss(config.algorithm)
         self.learner = PolicyLearner(
             self.policy, self.loss, config, DTYPES[dtype], MemoryPlan(cache, micro, recompute), self.notices.append

@@ -68,6 +68,7 @@ class Episode:
     reasoning_opened: bool = False  # the prompt or the template opened the reasoning of the last turn
     other_branches: tuple["Episode", ...] = ()
     token_calls: tuple[int, ...] = ()  # with an agent, the index of the call that sampled each token, over all branches
+    routes: bytes = b""  # with a mixture of experts, a 16-bit hash of each layer's experts for each sampled token
 
     def __post_init__(self) -> None:
         if not self.prompt_ids or not any(self.sampled):
@@ -193,6 +194,7 @@ class Sample:
     member: int  # its index in that group
     teacher_logprobs: tuple[float, ...] | None = None  # one for each trained token, in distillation
     other_branches: tuple[SampleBranch, ...] = ()
+    sampler_routes: bytes = b""  # as `Episode.routes`, over all branches
 
     def __post_init__(self) -> None:
         if any(len(mask) != len(ids) or not any(mask) or mask[0] for ids, mask in self.branches):
@@ -216,6 +218,7 @@ class Sample:
             group,
             member,
             other_branches=tuple(others),
+            sampler_routes=b"".join(branch.routes for branch in episode.branches),
         )
 
     @property

@@ -74,7 +74,7 @@ def test_attention_to_the_cache(kernels, group, size, window):
         stored[:, copies[1]] = stored[:, copies[0]]
 
     arguments = cache, 16, block_tables, by_token.T.contiguous(), copies
-    got = attention.paged_attention(query, key, value, 0.2, window, *arguments)
+    got = attention.paged_attention(query, key, value, 0.2, window, None, *arguments)
     torch.testing.assert_close(cache, expected_cache, atol=0, rtol=0)
     for token, (own, at, _, _) in enumerate(places):
         seen = (stored[:, slots[own][: at + 1][-(window or 999) :]] for stored in cache)

@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama.modeling_llama import LlamaForCausalLM, LlamaMLP
 
 from rollwise.models import fast_path
-from rollwise.models.families import llama
+from rollwise.models.blocks.mlp import GatedMLP
+from rollwise.models.families.llama import Llama
 from tests.runs import train
 from tests.tiny import plain_model
 
@@ -70,13 +71,16 @@ def test_a_run_says_that_fusing_failed_and_plans_for_unfused_layers(tiny, tmp_pa
     assert "fused layers" not in capsys.readouterr().err.replace(str(tmp_path), "")
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, rows: forward(self, rows) * 1.05)
     unfused = plan("unfused")
-    assert "without fused layers, which is slower, because their logits differ" in capsys.readouterr().err
+    assert (
+        "without fused layers, which is slower, because its fused layers gave logits that differ"
+        in capsys.readouterr().err
+    )
     assert unfused["fast_path"] and unfused["micro_batch_tokens"] < fused["micro_batch_tokens"]
 
 
-@pytest.mark.parametrize("part", ["renamed", "input_layernorm"])
-def test_modules_with_other_names_leave_the_model_unfused_but_fast(tiny, monkeypatch, part):
-    monkeypatch.setattr(llama, "MERGED_LINEARS", (*llama.MERGED_LINEARS[:3], (part, ("down_proj",))))
+@pytest.mark.parametrize("names", [("gate_proj", "up_proj", "renamed"), ("renamed", "up_proj", "down_proj")])
+def test_modules_with_other_names_leave_the_model_unfused_but_fast(tiny, monkeypatch, names):
+    monkeypatch.setattr(Llama, "mlp", lambda self, module, norm: GatedMLP(module, norm, names))
     network, fallback = fast_path.choose_path(plain_model(tiny))
     assert network.fast and not network.fused and "AttributeError" in fallback.reason
     assert not any(isinstance(inspect.unwrap(module.forward), partial) for module in network.model.modules())

@@ -12,7 +12,8 @@ from rollwise.models import memory_plan
 from rollwise.models.compute_config import ComputeConfig
 from rollwise.models.loading import load_meta_model
 from rollwise.models.lora import add_adapter
-from rollwise.models.memory_plan import GIB, DeviceBudget, ModelShape, plan_devices, plan_memory, resident_bytes
+from rollwise.models.memory_plan import GIB, DeviceBudget, plan_devices, plan_memory, resident_bytes
+from rollwise.models.shape import ModelShape
 
 H100, H100_BYTES = ComputeConfig("cuda", "bfloat16", False), int(0.9 * 79 * GIB)
 LLAMA_8B = LlamaConfig(
@@ -81,15 +82,15 @@ def test_the_sampler_frees_its_weights_only_where_that_helps():
 
 
 def test_the_plain_paths_whole_logits_are_planned():
-    def small_hybrid(vocab_size):
+    def small_mamba(vocab_size):
         sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 4, "vocab_size": vocab_size}
-        return ModelShape.of(load_meta_model(config.model, AutoConfig.for_model("qwen3_5_text", **sizes)))
+        return ModelShape.of(load_meta_model(config.model, AutoConfig.for_model("mamba", **sizes)))
 
-    config = load({"model.name": "qwen3.5"}).config
-    plan_memory(small_hybrid(1000), config, H100, 16384, 22 * GIB, learns=True)
-    plan_memory(small_hybrid(248320), config, H100, 16384, 22 * GIB, learns=False)
+    config = load({"model.name": "mamba"}).config
+    plan_memory(small_mamba(1000), config, H100, 16384, 22 * GIB, learns=True)
+    plan_memory(small_mamba(248320), config, H100, 16384, 22 * GIB, learns=False)
     with pytest.raises(InputError, match=r"activations 2[3-6]\.\d"):  # the logits are 23 GiB of them
-        plan_memory(small_hybrid(248320), config, H100, 16384, 22 * GIB, learns=True)
+        plan_memory(small_mamba(248320), config, H100, 16384, 22 * GIB, learns=True)
 
 
 def test_the_copy_for_update_norm_is_planned_and_named():
@@ -174,3 +175,15 @@ def test_the_starting_model_is_held_once_as_teacher_and_reference(lora, copies):
     shape, config = eight_billion({"model.lora": lora, "teacher.name": "self", "algorithm.kl_coef": 0.1})
     parts = resident_bytes(shape, config, H100, DeviceBudget(H100_BYTES, 1, 1), learns=True)
     assert parts.get("the teacher", 0) + parts.get("the reference", 0) == copies * 2 * shape.weights
+
+
+@pytest.mark.parametrize(("gib", "shares"), [(70, False), (30, True)])
+def test_lora_shares_the_base_weights_only_where_two_copies_do_not_fit(gib, shares):
+    assert plan_memory(*eight_billion({"model.lora": True}), H100, 2048, gib * GIB, learns=True).share_base == shares
+
+
+def test_8b_needs_nf4_on_16_gb():
+    with pytest.raises(InputError, match=r"model\.quantization=nf4"):
+        plan_memory(*eight_billion({"model.lora": True}), H100, 2048, 14 * GIB, learns=True)
+    shape, config = eight_billion({"model.lora": True, "model.quantization": "nf4"})
+    assert plan_memory(shape, config, H100, 2048, 14 * GIB, learns=True).share_base

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 ATTN_IMPLEMENTATION = "rollwise"
@@ -14,7 +14,10 @@ ATTN_IMPLEMENTATION = "rollwise"
 class AttentionFn(Protocol):
     """The attention of one forward pass, called once per layer. Tensors are [1, heads, tokens, head_dim]."""
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor: ...
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
+    ) -> Tensor:
+        """`sinks` [heads] are scores of one more key, which every token sees and whose value is zero."""
 
 
 def _dispatch(
@@ -41,12 +44,26 @@ def _dispatch(
 AttentionInterface.register(ATTN_IMPLEMENTATION, _dispatch)
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor) -> Tensor:
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor, sinks: Tensor | None = None
+) -> Tensor:
     """`query` is [1, heads, queries, head_dim], `key` and `value` [1, kv_heads, keys, head_dim]. True is visible."""
+    if sinks is not None:
+        return _with_sinks(query, key, value, scale, mask, sinks)
     if query.is_cuda:  # CUDA's SDPA kernels do not support a mask and GQA together
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=not query.is_cuda)
+
+
+def _with_sinks(query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor, sinks: Tensor) -> Tensor:
+    """SDPA has no sinks. So the heads get more dimensions, in which the queries meet only one more key."""
+    size, more = query.shape[3], 8  # its kernels need a multiple of 8
+    scores = (sinks / scale).to(query.dtype).view(1, -1, 1, 1).expand(*query.shape[:3], more)
+    key, value = (pad(each, (0, more, 0, 1)) for each in (key, value))
+    key[:, :, -1, size] = 1
+    out = masked_attention(torch.cat([query, scores], 3), key, value, scale, pad(mask, (0, 1), value=True))
+    return out[..., :-more]
 
 
 def causal_mask(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:

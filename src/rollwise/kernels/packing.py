@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollwise.episodes import TokenIds
+from rollwise.images import ImageToken
+from rollwise.kernels.image_layout import ImageLayout, image_tokens, rope_shifts
 
 Indices = NDArray[np.int64]
 
@@ -29,6 +31,7 @@ class Pack:
     positions: Indices  # [tokens], position ids
     branches: list[Branch]
     paths: list[Indices]  # for each input sequence, the indices of its tokens in the pack
+    sequences: Sequence[TokenIds]
 
     @cached_property
     def subtree_end(self) -> Indices:
@@ -37,6 +40,18 @@ class Pack:
         for branch in self.branches:
             ends[branch.ancestors] = ends[branch.start : branch.end] = branch.end
         return ends
+
+    @cached_property
+    def images(self) -> ImageLayout | None:
+        if self.tokens.min() >= 0:
+            return None
+        tokens: dict[int, ImageToken] = {}
+        shifts = np.zeros((3, len(self.tokens)), np.int64)
+        for ids, path in zip(self.sequences, self.paths, strict=True):
+            own = image_tokens(ids)
+            tokens |= {int(path[position]): token for position, token in own.items()}
+            shifts[:, path] = rope_shifts(own, np.arange(len(ids)))
+        return ImageLayout(tokens, shifts)
 
 
 def common_prefix_length(first: Indices, second: Indices) -> int:
@@ -62,7 +77,7 @@ def pack(sequences: Sequence[TokenIds]) -> Pack:
             positions.append(np.arange(shared, len(ids)))
         paths[index] = path = np.concatenate([path[:shared], np.arange(size, end)])
         previous, size = ids, end
-    return Pack(np.concatenate(tokens), np.concatenate(positions), branches, paths)
+    return Pack(np.concatenate(tokens), np.concatenate(positions), branches, paths, sequences)
 
 
 def packed_size(sequences: Sequence[TokenIds]) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -94,16 +95,38 @@ class TrainableProjection:
 
     parent: torch.nn.Module
     names: tuple[str, ...]
+    dtype: torch.dtype | None = None  # by default, autocast's
+
+    @property
+    def layers(self) -> list[Any]:
+        return [attrgetter(name)(self.parent) for name in self.names]
 
     def __call__(self, input_fn: InputFn, *inputs: Tensor) -> Sequence[Tensor]:
-        device, linears = inputs[0].device, [_LinearWeights.of(getattr(self.parent, name)) for name in self.names]
-        dtype = autocast_dtype(device)
-        with torch.autocast(device.type, enabled=False):
-            # The trainable weights are passed only so that autograd calls the backward pass.
-            outs: Sequence[Tensor] = _ProjectionFunction.apply(
-                input_fn, linears, dtype, *inputs, *(e.trainable_weight for e in linears)
-            )
-        return outs
+        return project([_LinearWeights.of(layer) for layer in self.layers], self.dtype, input_fn, inputs)
+
+
+class Linear(Protocol):
+    """As `_LinearWeights`."""
+
+    @property
+    def trainable_weight(self) -> Tensor: ...
+
+    def forward(self, rows: Tensor) -> Tensor: ...
+
+    def backward(self, rows: Tensor, d_out: Tensor, d_rows: Tensor | None) -> Tensor: ...
+
+
+def project(
+    linears: Sequence[Linear], dtype: torch.dtype | None, input_fn: InputFn, inputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    device = inputs[0].device
+    dtype = dtype or autocast_dtype(device)
+    with torch.autocast(device.type, enabled=False):
+        # The trainable weights are passed only so that autograd calls the backward pass.
+        outs: Sequence[Tensor] = _ProjectionFunction.apply(
+            input_fn, linears, dtype, *inputs, *(each.trainable_weight for each in linears)
+        )
+    return outs
 
 
 class _ProjectionFunction(torch.autograd.Function):
@@ -111,7 +134,7 @@ class _ProjectionFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, input_fn: InputFn, linears: list[_LinearWeights], dtype: torch.dtype, *tensors: Tensor
+        ctx: Any, input_fn: InputFn, linears: Sequence[Linear], dtype: torch.dtype, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         inputs = tensors[: -len(linears)]
         ctx.save_for_backward(*inputs)

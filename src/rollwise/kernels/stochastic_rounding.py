@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollwise.kernels import nf4
 from rollwise.kernels.cpu.library import call, has_c_kernels
 from rollwise.kernels.cpu_memory import cast, empty_temporary
 
@@ -54,6 +55,8 @@ def rounded_rows(weight: Tensor, indexes: Tensor, dtype: torch.dtype) -> Tensor:
 
 def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """`stochastic_round` for one pass of the learner. The result is a temporary or a kept copy, and is read-only."""
+    if nf4.is_quantized(weight):
+        return nf4.dequantize(weight, dtype)
     if not _needs_rounding(weight, dtype):
         return cast(weight, dtype)
     if weight in _kept:

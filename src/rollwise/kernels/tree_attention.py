@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from rollwise.kernels.attention import causal_mask, masked_attention
 from rollwise.kernels.cpu import attention as c_attention
 from rollwise.kernels.cpu.library import has_c_kernels
-from rollwise.kernels.packing import Branch, Pack
+from rollwise.kernels.packing import Branch, Indices, Pack
 from rollwise.kernels.varlen_attention import VarlenAttention, supports_flash
 
 BLOCK_TOKENS = 192  # short branches share one call, up to this many queries
@@ -20,16 +20,22 @@ BLOCK_TOKENS = 192  # short branches share one call, up to this many queries
 class TreeAttention:
     """Uses the C kernel, flash attention or masked SDPA: the first that applies. Layers share masks and indices."""
 
-    def __init__(self, pack: Pack, device: torch.device) -> None:
+    def __init__(self, pack: Pack, device: torch.device, bidirectional_images: bool = False) -> None:
         self.pack, self.device = pack, device
+        self.lookahead = pack.images.lookahead() if bidirectional_images and pack.images else None
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if has_c_kernels(query) and query.shape[3] == value.shape[3]:
-            out: Tensor = c_attention.TreeAttentionFunction.apply(query, key, value, self._tree, scale, window)
-            return out
-        if supports_flash(query, value):
-            return self._flash(query, key, value, scale, window)
-        return self._masked(query, key, value, scale, window)
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
+    ) -> Tensor:
+        is_causal = self.lookahead is None
+        if is_causal and has_c_kernels(query) and query.shape[3] == value.shape[3]:
+            out: Tensor = c_attention.TreeAttentionFunction.apply(query, key, value, sinks, self._tree, scale, window)
+        elif is_causal and sinks is None:
+            out = (self._flash if supports_flash(query, value) else self._masked)(query, key, value, scale, window)
+        else:  # recomputed, since each block would save a copy of its prefix's keys and values
+            arguments = query, key, value, scale, window, sinks
+            out = checkpoint(self._masked, *arguments, use_reentrant=False, preserve_rng_state=False)
+        return out
 
     @functools.cached_property
     def _tree(self) -> Tensor:
@@ -41,7 +47,7 @@ class TreeAttention:
 
     @functools.cached_property
     def _masked(self) -> "MaskedTreeAttention":
-        return MaskedTreeAttention(self.pack, self.device)
+        return MaskedTreeAttention(self.pack, self.device, self.lookahead)
 
 
 def _key_indices(block: list[Branch]) -> np.ndarray:
@@ -87,8 +93,9 @@ class _GatherRows(torch.autograd.Function):
 class MaskedTreeAttention:
     """One masked SDPA call for each block of consecutive branches."""
 
-    def __init__(self, pack: Pack, device: torch.device) -> None:
-        self.pack, self.device = pack, device
+    def __init__(self, pack: Pack, device: torch.device, lookahead: Indices | None = None) -> None:
+        """Each token also sees its `lookahead` next ones, which are in its own branch."""
+        self.pack, self.device, self.lookahead = pack, device, lookahead
         self.blocks: list[list[Branch]] = []
         for branch in pack.branches:
             if not self.blocks or branch.end - self.blocks[-1][0].start > BLOCK_TOKENS:
@@ -98,9 +105,12 @@ class MaskedTreeAttention:
         self.keys, self.key_counts = torch.from_numpy(np.concatenate(keys)).to(device), [len(each) for each in keys]
         self.masks: dict[int | None, list[Tensor]] = {}  # by window
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
+    ) -> Tensor:
         if window not in self.masks:
-            self.masks[window] = [self._mask(block, window) for block in self.blocks]
+            is_causal = sinks is None and self.lookahead is None
+            self.masks[window] = [self._mask(block, window, is_causal) for block in self.blocks]
         # One gather and one split for all blocks: each slice would allocate a full-sized gradient.
         queries = query.split([block[-1].end - block[0].start for block in self.blocks], dim=2)
         keys, values = (
@@ -109,7 +119,7 @@ class MaskedTreeAttention:
         )
         outputs = [
             masked_attention(
-                block_queries, block_keys.transpose(0, 1)[None], block_values.transpose(0, 1)[None], scale, mask
+                block_queries, block_keys.transpose(0, 1)[None], block_values.transpose(0, 1)[None], scale, mask, sinks
             )
             for block_queries, block_keys, block_values, mask in zip(
                 queries, keys, values, self.masks[window], strict=True
@@ -117,11 +127,12 @@ class MaskedTreeAttention:
         ]
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)
 
-    def _mask(self, block: list[Branch], window: int | None) -> Tensor:
+    def _mask(self, block: list[Branch], window: int | None, is_causal: bool) -> Tensor:
         queries, keys = np.arange(block[0].start, block[-1].end)[:, None], _key_indices(block)
-        if len(block) == 1:
+        if len(block) == 1 and is_causal:
             return causal_mask(len(queries), len(keys), window, self.device)
-        visible = (keys <= queries) & (queries < self.pack.subtree_end[keys])
+        last = queries if self.lookahead is None else queries + self.lookahead[queries]
+        visible = (keys <= last) & (queries < self.pack.subtree_end[keys])
         if window is not None:
             visible &= self.pack.positions[queries] - self.pack.positions[keys] < window
         return torch.from_numpy(visible).to(self.device)

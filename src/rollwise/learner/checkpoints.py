@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 from rollwise.algorithms.revisit_flat import Streak
 from rollwise.errors import InputError, RunError
 from rollwise.learner.data_parallel import DataParallelGroup, local_shard
+from rollwise.models.weight_names import stored_names
 from rollwise.records.files import replacing, sync
 from rollwise.records.format import Row
 from rollwise.records.reading import CHECKPOINT_ROW
@@ -150,10 +151,12 @@ def load_into(tensors: Mapping[str, Tensor], folder: Path, kind: str) -> None:
                 parts.append(stack.enter_context(safe_open(file, "pt")))
             except (OSError, SafetensorError) as error:
                 raise DamagedCheckpointError(file, f"cannot be read ({error})") from error
-            if set(parts[-1].keys()) != tensors.keys():
+            names = stored_names(tensors.keys(), set(parts[-1].keys()))
+            if names is None or parts[-1].keys() != parts[0].keys():
                 raise DamagedCheckpointError(file, "holds other tensors than this model has")
-        for name, tensor in tensors.items():
-            if not _fill(tensor, [part.get_slice(name) for part in parts]):
+        assert names is not None
+        for name, stored in names.items():
+            if not _fill(tensors[name], [part.get_slice(stored) for part in parts]):
                 raise DamagedCheckpointError(file, f"holds a {name} of another shape than this model has")
 
 

@@ -53,7 +53,7 @@ class GradientComputer:
         metrics = Metrics()
 
         def record(batch: MicroBatch) -> None:
-            _record_old(batch, self._forward(batch).filtered, old_logprobs, metrics)
+            _record_old(batch, self._forward(batch), old_logprobs, metrics)
 
         self.runner.run(self._samples_with_gradient(samples), check, record, self._forward)
         return metrics
@@ -79,7 +79,7 @@ class GradientComputer:
         def forward_backward(batch: MicroBatch) -> None:
             reference_logprobs, current = self._reference_and_policy(batch)
             if is_first:
-                _record_old(batch, current.filtered.detach(), old_logprobs, metrics)
+                _record_old(batch, current, old_logprobs, metrics)
             tokens = self._tokens(batch, current.filtered.detach(), current.entropy.detach(), old_logprobs)
             if whole is not None:
                 d_logprobs = _joined(batch, whole.logprobs)
@@ -189,7 +189,10 @@ def _backward_zeros(current: LogProbs) -> None:
     current.unfiltered.backward(torch.zeros_like(current.unfiltered))
 
 
-def _record_old(batch: MicroBatch, logprobs: Tensor, old_logprobs: BySample, metrics: Metrics) -> None:
+def _record_old(batch: MicroBatch, current: LogProbs, old_logprobs: BySample, metrics: Metrics) -> None:
+    logprobs = current.filtered.detach()
+    if current.routes is not None and (sampled := batch.sampler_routes) is not None:
+        metrics.add("mismatch/routing", (current.routes != sampled).float().mean(1))
     if batch.sampler_logprobs is not None:
         metrics.add_mismatch(logprobs, batch.sampler_logprobs)
     old_logprobs.update(_split(batch, logprobs))

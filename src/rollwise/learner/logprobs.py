@@ -22,6 +22,7 @@ class LogProbs:
     filtered: Tensor  # after top-p and top-k, as in the sampler
     unfiltered: Tensor  # before them, for the KL term
     entropy: Tensor  # of the unfiltered distribution; it has a gradient only with `Targets.entropy_grad`
+    routes: Tensor | None = None  # `[trained tokens, layers]`, a hash of the experts that each prediction used
 
 
 @dataclass(frozen=True)

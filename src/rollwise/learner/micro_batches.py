@@ -1,6 +1,7 @@
 """Splits an optimizer step into micro-batches by their tokens, and computes each one's log-probs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -42,6 +43,14 @@ class MicroBatch:
         assert len(recorded) in (0, len(samples)), "a batch is either all sampled or all given"
         self.sampler_logprobs = flat(recorded, torch.float32) if recorded else None
 
+    @property
+    def sampler_routes(self) -> Tensor | None:
+        """As `LogProbs.routes`, if the sampler recorded them."""
+        if not all(sample.sampler_routes for sample in self.samples):
+            return None
+        joined = bytearray().join(sample.sampler_routes for sample in self.samples)
+        return torch.frombuffer(joined, dtype=torch.int16).view(len(self.labels), -1).to(self.labels.device)
+
     @cached_property
     def pack(self) -> Pack:
         return pack(input_ids(self.samples))
@@ -54,18 +63,20 @@ class MicroBatch:
             if network.fast:
                 packed = np.concatenate([path[own] for path, own in zip(self.pack.paths, predictors, strict=True)])
                 packed, rows = np.unique(packed, return_inverse=True)  # samples with one prefix share its rows
-                states = network.packed_hidden_states(self.pack).index_select(0, network.long_tensor(packed))
+                inputs, wanted = network.packed_pass(self.pack), network.long_tensor(packed)
+                states = network.hidden_states(inputs).index_select(0, wanted)
+                routes = inputs.stacked_routes()[wanted[network.long_tensor(rows)]] if inputs.routes else None
                 head, transform = network.model.get_output_embeddings(), network.transform
             else:
                 logits = [branch for sample in self.samples for branch in _plain_logits(network, sample)]
                 states = torch.cat(
                     [each[network.long_tensor(own)] for each, own in zip(logits, predictors, strict=True)]
                 )
-                rows, head, transform = np.arange(len(states)), None, LogitTransform()
+                rows, head, transform, routes = np.arange(len(states)), None, LogitTransform(), None
         if states.is_cpu and states.requires_grad:
             trim_heap()  # memory peaks at the logits, which are too large to reuse freed blocks
         targets = Targets(network.long_tensor(rows), self.labels, distribution, transform, dtype, entropy_grad)
-        return token_logprobs(states, head, targets)
+        return replace(token_logprobs(states, head, targets), routes=routes)
 
 
 def _plain_logits(network: Network, sample: Sample) -> Tensor:

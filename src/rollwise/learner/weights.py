@@ -22,6 +22,9 @@ class PolicyWeights:
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         return self.policy.sampling_weights(self.dtype)
 
+    def adapter(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, weight.detach()) for name, weight in self.policy.trained.items())
+
     def write(self, folder: Path) -> None:
         if self.policy.adapter is None:
             write_model(folder, self.tensors(), self.policy.network.model, self.dtype)

@@ -1,6 +1,6 @@
 """The start-up check, which decides whether a model can use packed attention (the fast path) and fused layers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -11,12 +11,15 @@ from rollwise.kernels.attention import ATTN_IMPLEMENTATION
 from rollwise.kernels.packing import Pack, pack
 from rollwise.kernels.tree_attention import TreeAttention
 from rollwise.models.autocast import round_weights_under_autocast
-from rollwise.models.families.llama import can_fuse, fuse, is_fused, unfuse
+from rollwise.models.decoder import Decoder, blocks_of, fuse, is_fused, unfuse
+from rollwise.models.families import decoder_of, vision_of
 from rollwise.models.loading import Model
 from rollwise.models.network import Network
+from rollwise.models.vision import vision_tower
 
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}  # on the relative error of the centred logits
 TOLERANCE_PER_MATMUL_ERROR = 25  # with TF32, one matmul is off by 3e-4
+TRIES_WITH_EXPERTS = 3
 
 
 @dataclass(frozen=True)
@@ -32,45 +35,56 @@ class Fallback:
 
 
 class _WindowRecorder(TreeAttention):
-    """Records the sliding window that each layer passes to its attention."""
+    """Records whether any layer passes a sliding window to its attention."""
 
-    def __init__(self, pack: Pack, device: torch.device) -> None:
-        super().__init__(pack, device)
-        self.windows: list[int | None] = []
+    slides = False
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        self.windows.append(window)
-        return super().__call__(query, key, value, scale, window)
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
+    ) -> Tensor:
+        self.slides |= window is not None
+        return super().__call__(query, key, value, scale, window, sinks)
 
 
 def choose_path(model: Model) -> tuple[Network, Fallback | None]:
     """Puts the model on the fastest path that reproduces transformers' logits."""
     plain_attention = model.config._attn_implementation
-    try:
-        fallback = fallback_from_config(model) or _compare_logits(model)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # an unknown architecture can raise anything, and still works on the plain path
-        fallback = Fallback(f"a packed forward pass failed ({_summary(error)})")
+    fallback = fallback_from_config(model)
+    if fallback is None and (family := decoder_of(model.config)):
+        if (problem := _problem_of(_try_fusing, model, family)) is None:
+            if vision_of(model.config):
+                for module in vision_tower(model):
+                    round_weights_under_autocast(module)
+            return Network(model, fast=True), None
+        if is_fused(model):
+            unfuse(model)
+        fallback = Fallback(f"its fused layers {problem}", fast=not _other_layer_types(model))
+    if (fallback is None or fallback.fast) and (problem := _problem_of(_try_packing, model)):
+        fallback = Fallback(f"its packed attention {problem}")
     fast = fallback is None or fallback.fast
     if not fast and model.config._attn_implementation != plain_attention:
         model.set_attn_implementation(plain_attention)
-    if not is_fused(model):
-        round_weights_under_autocast(model)
+    round_weights_under_autocast(model)
     return Network(model, fast), fallback
 
 
 def fallback_from_config(model: Model) -> Fallback | None:
     """Needs no weights. It finds what a comparison on short sequences would miss."""
-    config = model.config.get_text_config()
-    others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if others:
+    has_family = decoder_of(model.config) is not None
+    if not has_family and (others := _other_layer_types(model)):
         return Fallback(f"it has {', '.join(sorted(others))} layers")
-    if "longrope" in str(getattr(config, "rope_parameters", "")):
+    if "longrope" in str(getattr(model.config.get_text_config(), "rope_parameters", "")):
         return Fallback("its rotary embedding changes with the length of the sequence")
-    if type(model.get_output_embeddings()) is not torch.nn.Linear or not model._supports_attention_backend:
+    if type(model.get_output_embeddings()) is not torch.nn.Linear or not (
+        has_family or model._supports_attention_backend
+    ):
         return Fallback("its attention or its head cannot be replaced")
     return None
+
+
+def _other_layer_types(model: Model) -> set[str]:
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return set(kinds) - {"full_attention", "sliding_attention"}
 
 
 @contextmanager
@@ -101,45 +115,55 @@ def _tolerance(model: Model) -> float:
 
 @torch.no_grad()
 @_without_tf32()
-def _compare_logits(model: Model) -> Fallback | None:
-    config, tolerance = model.config.get_text_config(), _tolerance(model)
-    ids = torch.randint(config.vocab_size, (36,), generator=torch.Generator().manual_seed(0)).tolist()
-    sequences = [tuple(ids[:16]), tuple(ids[:8] + ids[16:26]), tuple(ids[26:])]
-    expected = torch.cat(
-        [model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0] for ids in sequences]
-    ).float()
-
-    model.set_attn_implementation(ATTN_IMPLEMENTATION)
-    recorder = _WindowRecorder(pack(sequences), model.device)
-    error = _relative_error(model, recorder, expected)
-    layer_types = getattr(config, "layer_types", None)
-    slides = "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
-    if slides and not any(recorder.windows):
-        return Fallback("it does not pass its sliding window to the attention function")
-    if not error <= tolerance:
-        return Fallback(f"its packed logits differ from the plain ones by {error:.2%}")
-    return _try_fusing(model, recorder, expected, tolerance) if can_fuse(model) else None
-
-
-def _try_fusing(model: Model, recorder: _WindowRecorder, expected: Tensor, tolerance: float) -> Fallback | None:
+def _problem_of(attempt: Callable[..., str | None], *arguments: object) -> str | None:
     try:
-        fuse(model, recorder.windows)
-        error = _relative_error(model, TreeAttention(recorder.pack, model.device), expected)
-        if error <= tolerance:
-            return None
-        reason = f"their logits differ from the plain ones by {error:.2%}"
+        return attempt(*arguments)
     except torch.OutOfMemoryError:
         raise
-    except Exception as failure:  # such as a version of transformers whose modules have other names
-        reason = f"they failed ({_summary(failure)})"
-    if is_fused(model):
-        unfuse(model)
-    return Fallback(reason, fast=True)
+    except Exception as error:  # an unknown architecture can raise anything, and still works on the plain path
+        return f"failed ({_summary(error)})"
+
+
+def _try_fusing(model: Model, family: Decoder) -> str | None:
+    """A near tie between two experts can send a token either way, so a mixture of experts gets several tries."""
+    for seed in range(TRIES_WITH_EXPERTS):
+        if is_fused(model):
+            unfuse(model)
+        packed, expected = _plain_logits(model, seed)
+        fuse(model, family)
+        error = _relative_error(model, TreeAttention(packed, model.device), expected)
+        has_experts = any(block.routes_tokens for block in blocks_of(model))
+        # In bfloat16 such ties are common.
+        if error <= _tolerance(model) * (3 if has_experts and model.dtype == torch.bfloat16 else 1):
+            return None
+        if not has_experts:
+            break
+    return f"gave logits that differ from the plain ones by {error:.2%}"
+
+
+def _try_packing(model: Model) -> str | None:
+    config, (packed, expected) = model.config.get_text_config(), _plain_logits(model, 0)
+    model.set_attn_implementation(ATTN_IMPLEMENTATION)
+    error = _relative_error(model, recorder := _WindowRecorder(packed, model.device), expected)
+    layer_types = getattr(config, "layer_types", None)
+    slides = "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
+    if slides and not recorder.slides:
+        return "is not given its sliding window"
+    return None if error <= _tolerance(model) else f"gave logits that differ from the plain ones by {error:.2%}"
+
+
+def _plain_logits(model: Model, seed: int) -> tuple[Pack, Tensor]:
+    """Three random sequences, two of which begin alike, and their logits by transformers' own forward pass."""
+    vocab_size = model.config.get_text_config().vocab_size
+    ids = torch.randint(vocab_size, (36,), generator=torch.Generator().manual_seed(seed)).tolist()
+    sequences = [tuple(ids[:16]), tuple(ids[:8] + ids[16:26]), tuple(ids[26:])]
+    logits = [model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0] for ids in sequences]
+    return pack(sequences), torch.cat(logits).float()
 
 
 def _relative_error(model: Model, attention: TreeAttention, expected: Tensor) -> float:
     network = Network(model, fast=True)
-    logits = network.logits(network.packed_hidden_states(attention.pack, attention))
+    logits = network.logits(network.hidden_states(network.packed_pass(attention.pack, attention)))
     got = torch.cat([logits[network.long_tensor(path)] for path in attention.pack.paths])
     got, expected = got - got.mean(-1, keepdim=True), expected - expected.mean(-1, keepdim=True)
     return float((got - expected).norm() / expected.norm())

@@ -9,16 +9,27 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+    Mxfp4Config,
+    PreTrainedConfig,
+)
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.hub import cached_file
 
 from rollwise.config.schema import ModelSettings
 from rollwise.errors import InputError
+from rollwise.kernels.nf4 import is_quantized
 from rollwise.kernels.stochastic_rounding import stochastic_round
-from rollwise.models import saved_adapter
+from rollwise.models import quantization, saved_adapter
+from rollwise.models.families import decoder_of, vision_of
 from rollwise.models.overrides import differences, overridden, without_saving_changes
 from rollwise.models.sources import Location, find_source, reading
+from rollwise.models.vision import vision_tower
 
 Model = Any  # a transformers causal language model; its classes share no useful static type
 
@@ -39,10 +50,14 @@ def load_config(settings: ModelSettings) -> PreTrainedConfig:
         saved_adapter.require_mergeable(adapter)
     with _reading(settings, "config", found.config) as source:
         config: PreTrainedConfig = AutoConfig.from_pretrained(**source)
+    if settings.quantization:
+        quantization.require_bitsandbytes()
+    if _is_mxfp4(config):  # as gpt-oss is published; its weights are widened as they are read
+        del config.quantization_config
     if getattr(config, "quantization_config", None):
         raise InputError(
             f"model.name: {found.config.name} is quantised, and its weights cannot be trained or merged. "
-            "Name the unquantised model; model.lora=true needs the least memory."
+            "Name the unquantised model; model.lora=true with model.quantization=nf4 needs the least memory."
         )
     for size in filter(None, map(saved_adapter.vocab_size, found.merged)):
         config.get_text_config().vocab_size = size
@@ -52,6 +67,10 @@ def load_config(settings: ModelSettings) -> PreTrainedConfig:
             config = type(config).from_dict(values)
             config.name_or_path = str(settings.name)
     return config
+
+
+def _is_mxfp4(config: PreTrainedConfig) -> bool:
+    return bool((getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4")
 
 
 def resolved_overrides(settings: ModelSettings) -> dict[str, Any]:
@@ -93,53 +112,89 @@ def _generation_config(location: Location) -> GenerationConfig:
 def load_meta_model(settings: ModelSettings, config: PreTrainedConfig) -> Model:
     """The model on the meta device: shapes only, with no weights in memory."""
     with reading(str(settings.name), "architecture"), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+        model = _auto_class(config).from_config(config, trust_remote_code=settings.trust_remote_code)
+    return _with_frozen_tower(model, settings)
 
 
-def decoder_layers(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """The transformer blocks, which are the units of activation checkpointing and of FSDP sharding."""
-    if isinstance(module, GradientCheckpointingLayer):
-        return [module]
-    return [layer for child in module.children() for layer in decoder_layers(child)]
+def _auto_class(config: PreTrainedConfig) -> Any:
+    """A model keeps its vision tower even in a run without images, so that it is saved with it."""
+    return AutoModelForImageTextToText if vision_of(config) else AutoModelForCausalLM
+
+
+def _with_frozen_tower(model: Model, settings: ModelSettings) -> Model:
+    for module in vision_tower(model) if vision_of(model.config) else ():
+        module.requires_grad_(settings.train_vision)
+    return model
+
+
+def decoder_layers(model: Model) -> list[torch.nn.Module]:
+    """The language model's layers, which are the units of activation checkpointing and of FSDP sharding."""
+
+    def within(module: torch.nn.Module) -> list[torch.nn.Module]:
+        if isinstance(module, GradientCheckpointingLayer):
+            return [module]
+        return [layer for child in module.children() for layer in within(child)]
+
+    return within(model.get_decoder() if vision_of(model.config) else model)
 
 
 def load_weights(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype, device: torch.device) -> Model:
     """Adapters are merged in, except for one that goes on training: `Policy` adds that one."""
-    found = find_source(settings)
+    # Always in eval mode: with dropout, the sampler and the learner would be different policies.
+    if not settings.quantization:
+        return _with_frozen_tower(_read_rounded(settings, config, dtype), settings).to(device).eval()
+    model = _with_frozen_tower(_mmap(settings, config, dtype, stored_dtype(settings, min_dims=2)), settings)
+    quantization.quantize(model, decoder_layers(model), decoder_of(config) is not None, dtype, device)
+    for weight in model.parameters():
+        if not is_quantized(weight):
+            weight.data = stochastic_round(weight, dtype)
+    return model.eval()
+
+
+def _read_rounded(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype) -> Model:
+    merged = bool(find_source(settings).merged)
+    model = _read(settings, config, torch.float32 if merged else dtype)
+    if merged:
+        for weight in model.parameters():  # not the buffers, as RoPE frequencies need float32
+            weight.data = stochastic_round(weight, dtype)
+        model.config.dtype = dtype
+    # A few float32 vectors, as Qwen3.5 has, are not worth reading the whole model in float32.
+    elif dtype == torch.bfloat16 and (stored := stored_dtype(settings, min_dims=2)) != dtype:
+        # transformers has given each tensor its proper dtype, but by rounding to the nearest.
+        for name, weight in _read(settings, config, stored).named_parameters(remove_duplicate=False):
+            rounded = model.get_parameter(name)
+            rounded.data = stochastic_round(weight, rounded.dtype)
+    return model
+
+
+def _read(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype) -> Model:
+    """On the CPU."""
+    found, options = find_source(settings), {}
     with _reading(settings, "weights", found.weights) as source:
+        original = AutoConfig.from_pretrained(**source)
         if found.merged:  # an adapter may add tokens, which the base's weights lack
             config = copy.deepcopy(config)
-            config.get_text_config().vocab_size = AutoConfig.from_pretrained(**source).get_text_config().vocab_size
+            config.get_text_config().vocab_size = original.get_text_config().vocab_size
+        if _is_mxfp4(original):
+            config = copy.deepcopy(config)
+            config.quantization_config = original.quantization_config
+            options["quantization_config"] = Mxfp4Config(dequantize=True)
         # Without use_kernels=False, transformers may replace layers with kernels downloaded from the hub.
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            **source,
-            config=config,
-            dtype=torch.float32 if found.merged else dtype,
-            output_loading_info=True,
-            use_kernels=False,
+        model, report = _auto_class(config).from_pretrained(
+            **source, **options, config=config, dtype=dtype, output_loading_info=True, use_kernels=False
         )
-        model, report = loaded
         if report["missing_keys"]:
             raise ValueError(f"it has no weights for {sorted(report['missing_keys'])[0]}, which would start at random")
         if found.generation_config != found.weights:
             model.generation_config = _generation_config(found.generation_config)
+    for weight in model.parameters() if options else ():
+        weight.data = weight.to(dtype)
     for adapter in found.merged:
         model = saved_adapter.merge_into(model, adapter)
-    if found.merged:
-        for weight in model.parameters():  # not the buffers, as RoPE frequencies need float32
-            weight.data = stochastic_round(weight, dtype)
-        model.config.dtype = dtype
-    elif dtype == torch.bfloat16 and (stored := stored_dtype(settings)) != dtype:
-        # transformers has given each tensor its proper dtype, but by rounding to the nearest.
-        unrounded = load_weights(settings, config, stored, torch.device("cpu"))
-        for name, weight in unrounded.named_parameters(remove_duplicate=False):
-            rounded = model.get_parameter(name)
-            rounded.data = stochastic_round(weight, rounded.dtype)
     # transformers unties a head that differs from the embedding. Update the config, or saving would drop the head.
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    # Always in eval mode: with dropout, the sampler and the learner would be different policies.
-    return model.to(device).eval()
+    return model
 
 
 def mmap_weights(settings: ModelSettings, dtype: torch.dtype) -> Model:
@@ -147,12 +202,17 @@ def mmap_weights(settings: ModelSettings, dtype: torch.dtype) -> Model:
 
     The buffers and the config are those of a model in `dtype`. Weights that an adapter is merged into are in RAM.
     """
+    model = _mmap(settings, load_config(settings), dtype, stored_dtype(settings))
+    return _with_frozen_tower(model, settings).eval()
+
+
+def _mmap(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype, stored: torch.dtype) -> Model:
     from accelerate import init_empty_weights
 
-    model = load_weights(settings, load_config(settings), stored_dtype(settings), torch.device("cpu"))
+    model = _read(settings, config, stored)
     with init_empty_weights(include_buffers=False):
-        built = AutoModelForCausalLM.from_config(
-            load_config(settings), dtype=dtype, trust_remote_code=settings.trust_remote_code
+        built = _auto_class(config).from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=settings.trust_remote_code
         )
     saved, wanted = model.state_dict().keys(), dict(built.named_buffers())
     for name, buffer in model.named_buffers():
@@ -161,8 +221,8 @@ def mmap_weights(settings: ModelSettings, dtype: torch.dtype) -> Model:
     return model
 
 
-def stored_dtype(settings: ModelSettings) -> torch.dtype:
-    """The 16-bit dtype that all the files' weights share, or else float32, which loses nothing."""
+def stored_dtype(settings: ModelSettings, min_dims: int = 0) -> torch.dtype:
+    """The 16-bit dtype of all weights with `min_dims` or more dimensions, or else float32, which loses nothing."""
     if (found := find_source(settings)).merged:
         return torch.float32
     with _reading(settings, "weights", found.weights) as source:
@@ -176,6 +236,7 @@ def stored_dtype(settings: ModelSettings) -> torch.dtype:
         kinds = set()
         for file in filter(None, map(find, names)):
             with safe_open(file, "pt") as stored:
-                kinds |= {stored.get_slice(name).get_dtype() for name in stored.keys()}  # noqa: SIM118
+                tensors = map(stored.get_slice, stored.keys())
+                kinds |= {each.get_dtype() for each in tensors if len(each.get_shape()) >= min_dims}
     floats = "+".join(kind for kind in kinds if "F" in kind)
     return {"BF16": torch.bfloat16, "F16": torch.float16}.get(floats, torch.float32)

@@ -10,8 +10,11 @@ from torch import Tensor
 from rollwise.config.schema import Lora
 from rollwise.errors import InputError
 from rollwise.kernels.cpu_memory import trim_heap
-from rollwise.kernels.stochastic_rounding import stochastic_round
+from rollwise.kernels.nf4 import is_quantized
+from rollwise.kernels.stochastic_rounding import cast_weight, stochastic_round
 from rollwise.models import saved_adapter
+from rollwise.models.blocks.experts import WEIGHTS as EXPERT_WEIGHTS
+from rollwise.models.families import decoder_of, vision_of
 from rollwise.models.loading import Model
 from rollwise.models.network import Network
 from rollwise.models.sources import Location, ModelSource, reading
@@ -19,32 +22,25 @@ from rollwise.models.sources import Location, ModelSource, reading
 Adapter = Any  # a peft.PeftModel; peft is imported only by runs that use it
 
 
-def add_adapter(model: Model, settings: Lora, seed: int, source: ModelSource | None = None) -> Adapter:
+def add_adapter(
+    model: Model, settings: Lora, seed: int, source: ModelSource | None = None, on_experts: bool = True
+) -> Adapter:
     """Adapts the model in place, and freezes all but the adapter, which is in float32.
 
-    The adapter is a new one, unless `source` has one that goes on training.
+    The adapter is a new one, unless `source` has one that goes on training. A vision tower never gets one.
     """
     import peft
-    from transformers.pytorch_utils import Conv1D
 
-    head = model.get_output_embeddings()
-    layers = [
-        n for n, layer in model.named_modules() if isinstance(layer, torch.nn.Linear | Conv1D) and layer is not head
-    ]
+    layers, experts = _adaptable(model, on_experts)
     for target in [] if isinstance(settings.targets, str) else settings.targets or [""]:
-        if not _matching(layers, [target]):
-            choices = _kinds(layers)
+        if not _matching(layers + experts, [target]):
+            choices = _kinds(layers + experts)
             raise InputError(f"model.lora.targets: {target!r} is not a linear layer to adapt. Choose from {choices}.")
     if continued := source and source.continued:
-        config = saved_adapter.config_to_continue(continued, settings)
+        config = saved_adapter.config_to_continue(continued, settings, model)
     else:
-        config = peft.LoraConfig(
-            r=settings.rank,
-            lora_alpha=settings.alpha,  # type: ignore[arg-type]
-            target_modules=layers if isinstance(settings.targets, str) else settings.targets,  # never fused experts
-            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
-            task_type="CAUSAL_LM",
-        )
+        config = _new_config(model, settings, layers, experts)
+    targets = config.target_modules
     with torch.random.fork_rng(devices=[]), reading(continued.name, "adapter") if continued else nullcontext():
         torch.default_generator.manual_seed(seed)
         try:
@@ -53,16 +49,49 @@ def add_adapter(model: Model, settings: Lora, seed: int, source: ModelSource | N
             if continued:
                 raise
             raise InputError(f"model.lora: {error} Name other layers in model.lora.targets.") from error
+    saved = adapter.peft_config["default"]
+    if experts:  # peft shortens the names, and on loading would take a bare `gate_proj` for the experts' own
+        saved.target_modules = targets
     if source:
-        saved = adapter.peft_config["default"]
         saved.base_model_name_or_path, saved.revision = source.base.name, source.base.revision
     if continued:
-        _load_continued(model, continued, settings, layers)
+        _load_continued(model, continued, settings, layers + experts)
         return adapter
     for weight in model.parameters():
         if weight.requires_grad:  # peft rounds to the layer's dtype; this makes the init the same in any dtype
             weight.data = weight.data.bfloat16().float()
     return adapter
+
+
+def _new_config(model: Model, settings: Lora, layers: list[str], experts: list[str]) -> Any:
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    targets, names = settings.targets, layers + experts
+    chosen = set(names) if isinstance(targets, str) else _matching(names, targets)
+    if isinstance(targets, str) or experts or vision_of(model.config):  # a suffix could match the tower's layers too
+        targets = [name for name in layers if name in chosen]
+    return peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,  # type: ignore[arg-type]
+        target_modules=targets,
+        target_parameters=[f"{name}.{each}" for name in experts if name in chosen for each in EXPERT_WEIGHTS] or None,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+
+
+def _adaptable(model: Model, on_experts: bool) -> tuple[list[str], list[str]]:
+    """The names of the language model's inner linear layers, and of its experts if fused layers can train them."""
+    from transformers.pytorch_utils import Conv1D
+
+    inside = set((model.get_decoder() if vision_of(model.config) else model).modules()) - {
+        model.get_output_embeddings()
+    }
+    modules = {name: module for name, module in model.named_modules() if module in inside}
+    layers = [name for name, module in modules.items() if isinstance(module, torch.nn.Linear | Conv1D)]
+    experts = [name for name, module in modules.items() if module._parameters.keys() >= {*EXPERT_WEIGHTS}]
+    return layers, experts if on_experts and decoder_of(model.config) else []
 
 
 def _matching(layers: list[str], targets: list[str]) -> set[str]:
@@ -76,12 +105,12 @@ def _kinds(layers: Iterable[str]) -> str:
 def _load_continued(model: Model, adapter: Location, settings: Lora, linear_layers: list[str]) -> None:
     """On the meta device, this only checks that the adapter fits."""
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    adapted = {name.partition(".lora_")[0] for name in trained}
+    adapted = {base_model_name(name).partition(".lora_")[0] for name in trained}
     if others := adapted - set(linear_layers):
         raise saved_adapter.cannot_continue(adapter, f"it adapts {min(others)}, which is not an inner linear layer")
     if not isinstance(settings.targets, str) and _matching(linear_layers, settings.targets) != adapted:
         raise saved_adapter.contradiction(adapter, "targets", ", ".join(settings.targets), _kinds(adapted))
-    saved = saved_adapter.read_weights(adapter)
+    saved = saved_adapter.read_weights(adapter, model)
     for name, weight in trained.items():
         start = saved.pop(saved_adapter.saved_name(name), None)
         if start is None or start.shape != weight.shape:
@@ -121,7 +150,8 @@ def store_frozen_in_bfloat16(network: Network) -> None:
     """Halves the memory of frozen matrices that are exact in bfloat16. Fused layers upcast them on use."""
     for name, weight in network.model.get_decoder().layers.named_parameters() if network.fused else ():
         if (
-            weight.ndim == 2
+            weight.ndim >= 2
+            and not is_quantized(weight)
             and ".lora_" not in name
             and (halved := weight.detach().bfloat16()).to(weight.dtype).equal(weight)
         ):
@@ -129,21 +159,33 @@ def store_frozen_in_bfloat16(network: Network) -> None:
     trim_heap()
 
 
-@torch.no_grad()
-def merged_weight(adapted: Any) -> Tensor:
-    """An adapted layer's weight with its adapter added, in float32."""
-    weight: Tensor = adapted.get_delta_weight("default").add_(adapted.get_base_layer().weight)
+def adapted_layers(model: Model) -> dict[Tensor, Any]:
+    """peft's layers, by the weight that each adapts."""
+    return {_adapted_weight(layer): layer for layer in model.modules() if hasattr(layer, "lora_A")}
+
+
+def _adapted_weight(layer: Any) -> Tensor:
+    weight: Tensor = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
     return weight
 
 
+@torch.no_grad()
+def merged_weight(layer: Any) -> Tensor:
+    """An adapted layer's weight with its adapter added, in float32."""
+    weight = _adapted_weight(layer)
+    merged: Tensor = layer.get_delta_weight("default").float()
+    return merged.add_(cast_weight(weight, torch.float32) if is_quantized(weight) else weight)
+
+
 def base_model_name(name: str) -> str:
-    return name.replace(".base_layer.", ".")
+    return name.replace(".base_layer", "")
 
 
 def merged_weights(model: Model, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     """Every weight under its name in the base model, with its adapter merged in."""
+    adapted = adapted_layers(model)
     for name, weight in model.named_parameters(remove_duplicate=False):
-        if (owner := name.removesuffix(".base_layer.weight")) != name:
-            yield base_model_name(name), stochastic_round(merged_weight(model.get_submodule(owner)), dtype)
+        if weight in adapted:
+            yield base_model_name(name), stochastic_round(merged_weight(adapted[weight]), dtype)
         elif ".lora_" not in name:
-            yield base_model_name(name), weight.detach()
+            yield base_model_name(name), cast_weight(weight, dtype) if is_quantized(weight) else weight.detach()

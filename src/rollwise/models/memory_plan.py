@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -12,9 +13,7 @@ from rollwise.algorithms.plugins import names_user_code
 from rollwise.config.schema import SELF, Config
 from rollwise.errors import InputError
 from rollwise.models.compute_config import DTYPES, ComputeConfig
-from rollwise.models.families.llama import can_fuse
-from rollwise.models.fast_path import Fallback, fallback_from_config
-from rollwise.models.loading import Model, decoder_layers
+from rollwise.models.shape import ModelShape
 
 GIB = 2**30
 OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -22,88 +21,12 @@ LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**27}  # the learner computes this ma
 SAVED_LOGIT_CHUNKS = 3  # saved for the backward pass, which recomputes the others
 MAX_DECODE_LOGITS = 2**26  # in one decode step
 MAX_MICRO_BATCH_TOKENS = 2**15
+NF4_BYTES = 0.5 + 4 / 64  # for a weight, with its share of a block's float32 scale
 
 # Parts of the estimate, under the names that a refusal shows.
 SAMPLER_COPY, KV_CACHE, REFERENCE = "the sampler's copy", "the KV cache", "the reference"
 TEACHER = "the teacher"
 GRADIENTS, SNAPSHOT, ACTIVATIONS = "gradients", "the copy for update_norm", "activations"
-
-
-@dataclass(frozen=True)
-class ModelShape:
-    """The sizes that a model's memory depends on. Weights are counted in parameters, not bytes."""
-
-    weights: int
-    trained: int
-    largest_layer: int
-    outside_layers: int  # the embedding, the LM head and the final norm
-    layers: int
-    hidden_size: int
-    intermediate_size: int
-    query_size: int  # heads * head_dim
-    kv_size: int  # kv_heads * head_dim
-    vocab_size: int
-    qk_norm: bool
-    soft_capped_logits: bool
-    fast: bool
-    fused: bool
-    teacher: "ModelShape | None" = None  # another model, which shares the learner's devices
-
-    @classmethod
-    def of(cls, meta_model: Model) -> "ModelShape":
-        """Assumes that the model will pass the start-up check, unless its config rules that out."""
-        config = meta_model.config.get_text_config()
-        vocab_size, hidden_size = meta_model.get_input_embeddings().weight.shape
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head_dim = getattr(config, "head_dim", None) or hidden_size // heads
-        intermediate_size = getattr(config, "intermediate_size", None)
-        weights = sum(weight.numel() for weight in meta_model.parameters())
-        by_layer = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(meta_model)]
-        return cls(
-            weights=weights,
-            trained=sum(weight.numel() for weight in meta_model.parameters() if weight.requires_grad),
-            largest_layer=max(by_layer, default=0),
-            outside_layers=max(weights - sum(by_layer), 0),
-            layers=getattr(config, "num_hidden_layers", 1),
-            hidden_size=hidden_size,
-            intermediate_size=intermediate_size if isinstance(intermediate_size, int) else 4 * hidden_size,
-            query_size=heads * head_dim,
-            kv_size=head_dim * (getattr(config, "num_key_value_heads", None) or heads),
-            vocab_size=vocab_size,
-            qk_norm=config.model_type == "qwen3",
-            soft_capped_logits=bool(getattr(config, "final_logit_softcapping", None)),
-            fast=True,
-            fused=can_fuse(meta_model),
-        ).with_fallback(fallback_from_config(meta_model))
-
-    def with_fallback(self, fallback: Fallback | None) -> "ModelShape":
-        return self if fallback is None else replace(self, fast=fallback.fast, fused=False)
-
-    def kv_cache_bytes(self, compute: ComputeConfig) -> int:
-        """For one token, over all layers. Keys and values are in the compute dtype, or in float32 on a CPU."""
-        return self.layers * self.kv_size * 2 * _attention_itemsize(compute)
-
-    def activation_bytes(self, compute: ComputeConfig, recompute: bool) -> int:
-        """The peak of a forward and backward pass, or of the teacher's forward pass before it, for one token."""
-        own = self._activation_bytes(compute, recompute, self.layers)
-        return max(own, self.teacher._activation_bytes(compute, recompute, saved_layers=0) if self.teacher else 0)
-
-    def _activation_bytes(self, compute: ComputeConfig, recompute: bool, saved_layers: int) -> int:
-        itemsize, query_and_key = DTYPES[compute.dtype].itemsize, self.query_size + self.kv_size
-        if self.fused:  # it saves two residuals, attention's inputs and output, and SwiGLU's inputs
-            saved = 4 * 2 * self.hidden_size + _attention_itemsize(compute) * 2 * query_and_key
-            saved += itemsize * (2 * self.intermediate_size + query_and_key * self.qk_norm)
-        else:
-            values = 9 * self.hidden_size + 3 * self.query_size + 4 * self.intermediate_size
-            saved = itemsize * values + 4 * (values // 4)  # norms and the residual stay in float32
-        one_layers_backward = saved * (4 if self.fused else 2)
-        # The plain path holds whole logits: the model's output, the trained rows of it, and their concatenation.
-        logits = 0 if self.fast else (3 + self.soft_capped_logits) * self.vocab_size * itemsize
-        return saved_layers * (4 * self.hidden_size if recompute else saved) + one_layers_backward + logits
-
-
-def _attention_itemsize(compute: ComputeConfig) -> int:
-    return 4 if compute.device == "cpu" else DTYPES[compute.dtype].itemsize
 
 
 @dataclass(frozen=True)
@@ -116,6 +39,7 @@ class MemoryPlan:
     offload_sampler: bool = False  # the sampler frees its weights while the learner trains
     keep_finished: bool = False  # the KV cache keeps finished requests, which an agent's next call extends
     keep_rounded: bool = False  # the trained weights are rounded once for an optimizer step, and not at each use
+    share_base: bool = False  # with LoRA, the sampler reads the learner's frozen weights, and has no copy
 
 
 @dataclass(frozen=True)
@@ -170,10 +94,11 @@ def check_host_memory(
             f"{limit / GIB:.1f} GiB. Raise the job's memory limit (--mem in Slurm), or choose a smaller model."
         )
 
+    in_float32 = not lora or (compute.dtype == "float32" and not config.model.quantization)
     needs = {
         "write a checkpoint's optimizer state": 8 * shape.trained * learns,
         "load its teacher": (shape.teacher.weights if shape.teacher else 0) * DTYPES[compute.dtype].itemsize,
-        "load its weights in float32": 4 * shape.weights * (not lora or compute.dtype == "float32"),
+        "load its weights in float32": 4 * shape.weights * in_float32,
     }
     for purpose, needed in needs.items():
         if needed > limit:
@@ -193,9 +118,12 @@ def resident_bytes(
     entropy_gradient = learns and (config.algorithm.entropy_coef > 0 or names_user_code(config.algorithm.loss))
     chunks = SAVED_LOGIT_CHUNKS + 3 + entropy_gradient
     logits = 3 * MAX_DECODE_LOGITS * device.samplers + chunks * chunk * device.learners
+    quantized = shape.quantizable if config.model.quantization else 0
+    copied = shape.weights - shape.tower * (not sharded and not config.model.train_vision)  # a frozen tower is shared
     parts: dict[str, float] = {
-        "weights": share * shape.weights * stored_itemsize,
-        SAMPLER_COPY: device.samplers * shape.weights * itemsize,
+        "weights": share * ((shape.weights - quantized) * stored_itemsize + quantized * NF4_BYTES),
+        SAMPLER_COPY: device.samplers * copied * itemsize * (not quantized),
+        "a dequantised layer": shape.largest_layer * itemsize * bool(quantized),
         "logits": 4 * min(logits, 4096 * shape.vocab_size * max(device.learners, device.samplers)),
     }
     if sharded:  # FSDP's all-gather buffers and copies, the prefetched layer, and gradients before reduce-scatter
@@ -213,7 +141,7 @@ def resident_bytes(
             parts[SNAPSHOT] = share * shape.trained * 4
         if itemsize == 2 and not lora:  # the LM head's bfloat16 copy, and its gradient before accumulation
             parts[GRADIENTS] += device.learners * shape.vocab_size * shape.hidden_size * 8
-        reference = share * shape.weights * (itemsize if shape.fused and not sharded else 4)
+        reference = share * copied * (itemsize if shape.fused and not sharded else 4)
         if config.has_teacher and config.teacher.name == SELF and not lora:  # it is the reference too
             parts[TEACHER] = reference
         elif config.algorithm.kl_coef > 0 and not lora:
@@ -225,12 +153,25 @@ def resident_bytes(
 
 
 def plan_memory(
-    shape: ModelShape, config: Config, compute: ComputeConfig, longest: int, memory: int, learns: bool
+    shape: ModelShape,
+    config: Config,
+    compute: ComputeConfig,
+    longest: int,
+    memory: int,
+    learns: bool,
+    can_share: bool = True,
 ) -> MemoryPlan:
     """For one process. `longest` is the most tokens in a prompt and its answer. `learns` is False in evaluation."""
     samples_here = config.sampling.engine == "native" and config.cluster.samplers > 0
     device = DeviceBudget(memory, learners=1, samplers=int(samples_here))
-    return plan_devices(shape, config, compute, longest, [device], learns)
+    plan = partial(plan_devices, shape, config, compute, longest, [device], learns)
+    if not (config.model.lora and samples_here and can_share):
+        return plan()
+    if not config.model.quantization:
+        with suppress(InputError):  # a merged copy is quicker, if it leaves room to sample a group
+            if (merged := plan()).cache_tokens >= config.sampling.group_size * longest:
+                return merged
+    return plan(share_base=True)
 
 
 def plan_devices(
@@ -240,11 +181,15 @@ def plan_devices(
     longest: int,
     devices: Sequence[DeviceBudget],
     learns: bool,
+    share_base: bool = False,
 ) -> MemoryPlan:
     """One plan that fits every device."""
 
     def plan(offload_sampler: bool) -> MemoryPlan:
-        plans = {device: _plan(shape, config, compute, longest, device, learns, offload_sampler) for device in devices}
+        plans = {
+            device: _plan(shape, config, compute, longest, device, learns, offload_sampler, share_base)
+            for device in devices
+        }
         learning = [memory_plan for device, memory_plan in plans.items() if device.learners]
         return MemoryPlan(
             cache_tokens=min(
@@ -255,9 +200,12 @@ def plan_devices(
             offload_sampler=offload_sampler,
             keep_finished=config.environment.has_agent,
             keep_rounded=all(memory_plan.keep_rounded for memory_plan in learning),
+            share_base=share_base,
         )
 
-    if not (learns and config.run.max_staleness == 0 and any(each.learners and each.samplers for each in devices)):
+    if share_base or not (
+        learns and config.run.max_staleness == 0 and any(each.learners and each.samplers for each in devices)
+    ):
         return plan(offload_sampler=False)
     if config.cluster.colocate or config.model.lora:
         return plan(offload_sampler=True)
@@ -275,10 +223,16 @@ def _plan(
     device: DeviceBudget,
     learns: bool,
     offload_sampler: bool,
+    share_base: bool,
 ) -> MemoryPlan:
     cache_per_token = shape.kv_cache_bytes(compute)
     parts = resident_bytes(shape, config, compute, device, learns)
-    min_cache = {KV_CACHE: device.samplers * 2 * longest * cache_per_token}
+    if share_base:
+        parts.pop(SAMPLER_COPY, None)
+    one_sequence = (
+        2 * max(longest * cache_per_token, shape.state_bytes) if shape.state_bytes else longest * cache_per_token
+    )
+    min_cache = {KV_CACHE: device.samplers * 2 * one_sequence}
     min_activations = {ACTIVATIONS: device.learners * longest * shape.activation_bytes(compute, True) * learns}
 
     # The KV cache is freed during training, unless sampling runs at the same time.
@@ -317,6 +271,9 @@ def _refusal(parts: dict[str, int], device: DeviceBudget, config: Config, comput
     on_gpu = compute.device != "cpu"
     remedies = {
         "model.lora=true trains a small adapter": config.model.lora is None and GRADIENTS in parts,
+        "model.quantization=nf4 holds the frozen weights in 4 bits": config.model.lora is not None
+        and not config.model.quantization
+        and (config.cluster.engine, config.sampling.engine) == ("local", "native"),
         "algorithm.kl_coef=0 needs no reference": REFERENCE in parts,
         "teacher.url keeps the teacher on a vLLM server": TEACHER in parts,
         "batch.minibatches=1 with batch.passes=1 needs no copy for update_norm": SNAPSHOT in parts,

@@ -3,20 +3,35 @@
 import dataclasses
 import re
 import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rollwise.config.schema import Lora
 from rollwise.errors import InputError
 from rollwise.models.sources import ADAPTER_CONFIG, Location, reading
+from rollwise.models.weight_names import TEXT_ONLY, WHOLE, text_only_name
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+_PREFIX = "base_model.model."  # of the names in that file
 
 # The fields of a LoraConfig that leave it plain LoRA. Any other field must be at its default.
 _PLAIN_LORA = {
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_dropout", "fan_in_fan_out"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *(
+        "target_modules",
+        "target_parameters",
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+        "ensure_weight_tying",
+    ),
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
     *("eva_config", "qalora_group_size", "megatron_core", "runtime_config"),
 }
@@ -31,26 +46,62 @@ def read_config(adapter: Location) -> Any:
         return peft.PeftConfig.from_pretrained(adapter.name, revision=adapter.revision)
 
 
-def read_weights(adapter: Location) -> dict[str, Tensor]:
-    """On the CPU, under peft's names."""
+def read_weights(adapter: Location, model: Any) -> dict[str, Tensor]:
+    """On the CPU, under peft's names for this model."""
     import peft
 
     with reading(adapter.name, "weights"), torch.device("cpu"):
-        file = adapter.file("adapter_model.safetensors") or adapter.file("adapter_model.bin")
+        file = adapter.file(WEIGHTS_FILE) or adapter.file("adapter_model.bin")
         if file is None:
             raise ValueError("it has no adapter_model.safetensors")
         weights: dict[str, Tensor] = peft.load_peft_weights(str(file.parent), device="cpu")
+    if _is_for_text_only(weights, model):
+        return {name.replace(f"{_PREFIX}{TEXT_ONLY}", f"{_PREFIX}{WHOLE}", 1): each for name, each in weights.items()}
     return weights
+
+
+def _is_for_text_only(names: Iterable[str], model: Any) -> bool:
+    """Whether the adapter was trained on the causal LM of a model that is loaded whole. See weight_names.py."""
+    is_whole = hasattr(model.base_model, "language_model")
+    return is_whole and any(name.startswith(f"{_PREFIX}{TEXT_ONLY}layers.") for name in names)
+
+
+def _config_for(adapter: Location, model: Any) -> tuple[Any, dict[str, str] | None]:
+    """Its config, with targets that this model has, and peft's `key_mapping` for its weights."""
+    config, file = read_config(adapter), adapter.file(WEIGHTS_FILE)
+    if file is None:
+        return config, None
+    with reading(adapter.name, "weights"), safe_open(file, "pt") as stored:
+        if not _is_for_text_only(stored.keys(), model):
+            return config, None
+    _rename_targets(config, lambda name: re.sub(rf"^{re.escape(TEXT_ONLY)}", WHOLE, name))
+    return config, {f"^{re.escape(TEXT_ONLY)}": WHOLE}
+
+
+def _rename_targets(config: Any, rename: Callable[[str], str]) -> None:
+    for field in ("target_modules", "target_parameters"):
+        if (targets := getattr(config, field, None)) and not isinstance(targets, str):
+            setattr(config, field, type(targets)(map(rename, targets)))
+
+
+def rename_for_causal_lm(folder: Path, model_config: Any) -> None:
+    """Rewrites an adapter that saw no images for `AutoModelForCausalLM`, if that loads only the language model."""
+    if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_config.model_type, "").endswith("ForCausalLM"):
+        weights = {text_only_name(name): each for name, each in load_file(folder / WEIGHTS_FILE).items()}
+        (folder / WEIGHTS_FILE).write_bytes(save(weights, metadata={"format": "pt"}))
+        config = read_config(Location(str(folder)))
+        _rename_targets(config, lambda name: text_only_name(name).removeprefix("language_model."))
+        config.save_pretrained(folder)
 
 
 def saved_name(name: str) -> str:
     """The name in peft's files of an adapted model's parameter."""
-    return "base_model.model." + name.replace(".default.", ".")
+    return _PREFIX + name.replace(".default.", ".")
 
 
 def vocab_size(adapter: Location) -> int | None:
     """The rows of the embedding that it holds whole, as it does if tokens were added before it was trained."""
-    if (file := adapter.file("adapter_model.safetensors")) is None:
+    if (file := adapter.file(WEIGHTS_FILE)) is None:
         return None
     with reading(adapter.name, "weights"), safe_open(file, "pt") as stored:
         names = filter(_WHOLE_EMBEDDING.search, stored.keys())
@@ -68,8 +119,15 @@ def merge_into(model: Any, adapter: Location) -> Any:
     tied = head.weight is model.get_input_embeddings().weight
     with reading(adapter.name, "adapter"), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|tied|untied)")  # dealt with below
+        config, key_mapping = _config_for(adapter, model)
         adapted = peft.PeftModel.from_pretrained(
-            model, adapter.name, revision=adapter.revision, torch_device="cpu", strict_adapter_check="error"
+            model,
+            adapter.name,
+            config=config,
+            key_mapping=key_mapping,
+            revision=adapter.revision,
+            torch_device="cpu",
+            strict_adapter_check="error",
         )
         if tied:  # or an adapter on either the head or the embedding would be merged into both
             head.weight = torch.nn.Parameter(head.weight.detach().clone())
@@ -92,11 +150,11 @@ def require_mergeable(adapter: Location) -> None:
         raise InputError(f"model.name: {adapter.name} is an adapter for {config.task_type}. Name one for CAUSAL_LM.")
 
 
-def config_to_continue(adapter: Location, settings: Lora) -> Any:
+def config_to_continue(adapter: Location, settings: Lora, model: Any) -> Any:
     """The adapter's own LoraConfig, without dropout. Refuses a rank or an alpha that contradicts it."""
     import peft
 
-    config, plain = read_config(adapter), peft.LoraConfig()
+    config, plain = _config_for(adapter, model)[0], peft.LoraConfig()
     if config.peft_type != peft.PeftType.LORA:
         raise cannot_continue(adapter, f"it is of type {config.peft_type.value}, and not LORA")
     if config.init_lora_weights in _KEEP_THE_BASE:

@@ -14,6 +14,9 @@ class Weights(Protocol):
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Every weight, with any adapter merged in. A tied weight is listed under both names."""
 
+    def adapter(self) -> Iterator[tuple[str, Tensor]]:
+        """The adapter's weights alone, for a sampler in the learner's process that shares its base weights."""
+
     def write(self, folder: Path) -> None:
         """Writes files for a server to load: the adapter if there is one, and otherwise the model."""
 

@@ -50,5 +50,6 @@ def _joined(turns: dict[int, Turn]) -> Episode:
         versions=tuple(versions),
         sampled=tuple(sampled),
         text=last.text,
+        routes=b"".join(turn.sampled.routes for turn in turns.values()),
         messages=tuple(message | calls.get(place, {}) for place, message in enumerate(last.messages)),
     )

@@ -1,9 +1,14 @@
 """An episode while it is being sampled."""
 
 import random
+from functools import cached_property
+
+import numpy as np
 
 from rollwise.chat.template import Chat
 from rollwise.episodes import Episode, Stop, TokenIds
+from rollwise.images import ImageToken, with_placeholders
+from rollwise.kernels.image_layout import image_tokens, rope_shifts
 from rollwise.reasoning import mark_unfinished
 from rollwise.samplers.protocol import Request
 
@@ -17,6 +22,7 @@ class Sequence:
         self.logprobs: list[float] = []
         self.versions: list[int] = []
         self.sampled: list[bool] = []
+        self.routes = bytearray()  # see Episode
         self.turn_start = 0
         self.turn_prompt = request.prompt_ids  # the tokens that were given just before this turn
 
@@ -24,6 +30,16 @@ class Sequence:
     def length(self) -> int:
         """With the prompt."""
         return len(self.prompt) + len(self.tokens)
+
+    @cached_property
+    def images(self) -> dict[int, ImageToken]:
+        """By position. Only a prompt has any."""
+        return image_tokens(self.prompt)
+
+    @cached_property
+    def rope_shift(self) -> int:
+        """What multimodal RoPE adds to the positions after the prompt."""
+        return int(rope_shifts(self.images, np.array([len(self.prompt)]))[0, 0])
 
     def ids(self, start: int, end: int) -> TokenIds:
         """The tokens at these positions, where the prompt's first is 0."""
@@ -46,7 +62,7 @@ class Sequence:
         stop = self._stop(chat)
         if stop is None:
             return None
-        opened = chat.opens_reasoning(self.turn_prompt)
+        opened = chat.opens_reasoning(tuple(with_placeholders(self.turn_prompt)) if self.images else self.turn_prompt)
         text = chat.decode(self.tokens[self.turn_start :], opened)
         if stop is Stop.STRING:  # the last token may run past the string
             ends = [text.find(string) + len(string) for string in self.request.options.stop if string in text]
@@ -60,6 +76,7 @@ class Sequence:
             stop,
             mark_unfinished(text) if opened else text,
             reasoning_opened=opened,
+            routes=bytes(self.routes),
         )
 
     def _stop(self, chat: Chat) -> Stop | None:

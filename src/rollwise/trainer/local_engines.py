@@ -9,11 +9,12 @@ from rollwise.models import loading
 from rollwise.models.compute_config import DTYPES, ComputeConfig
 from rollwise.models.fast_path import choose_path
 from rollwise.models.lora import store_frozen_in_bfloat16
-from rollwise.models.memory_plan import ModelShape, check_host_memory, plan_memory, usable_memory
+from rollwise.models.memory_plan import check_host_memory, plan_memory, usable_memory
 from rollwise.models.policy import Policy
-from rollwise.models.sources import find_source
+from rollwise.models.quantization import require_usable
+from rollwise.models.shape import ModelShape
 from rollwise.samplers.native.engine import NativeSampler
-from rollwise.samplers.native.inference_model import InferenceModel
+from rollwise.samplers.native.inference_model import InferenceModel, SharedModel
 from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.task import Task
 
@@ -29,14 +30,22 @@ def load_engines(
     network, fallback = choose_path(
         loading.load_weights(config.model, task.model_config, dtype, torch.device(compute.device))
     )
+    if config.model.quantization:
+        require_usable(network, str(config.model.name))
     if fallback:  # the slower paths need more memory
         memory_plan = plan_memory(shape.with_fallback(fallback), config, compute, task.longest, memory, learns)
     if config.model.lora and compute.dtype == "float32":
         store_frozen_in_bfloat16(network)
-    sampler = None
-    if config.sampling.engine == "native" and task.samples:
-        sampler = NativeSampler.from_plan(InferenceModel(network, compute), task.chat, memory_plan)
-    policy = Policy(network, config.model.lora, config.run.seed, find_source(config.model))
+    samples = config.sampling.engine == "native" and task.samples
+    inference_model: InferenceModel | SharedModel | None = None
+    if samples and not memory_plan.share_base:
+        inference_model = InferenceModel(network, compute)  # before the adapter is added
+    policy = Policy.of(network, config)
+    if samples and memory_plan.share_base:
+        inference_model = SharedModel(policy, compute)
+        if not config.model.quantization:
+            logger.notice("Two copies of the weights do not fit, so the sampler shares the learner's, which is slower.")
+    sampler = NativeSampler.from_plan(inference_model, task.chat, memory_plan) if inference_model else None
     learner = PolicyLearner(policy, task.plugins.loss, config, DTYPES[compute.dtype], memory_plan, logger.notice)
     if sampler is not None and policy.starting_adapter:  # the sampler was built from the base weights
         sampler.update(learner.weights, version=0)

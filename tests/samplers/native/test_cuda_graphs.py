@@ -50,7 +50,14 @@ def replays(monkeypatch, no_compiler):
     def capture(step, table):
         with Tape() as tape:
             result = step(table)
-        return lambda: (tape.replay(), replays.append(tape), result)[-1]
+
+        def replay():
+            if tape in replays:  # unlike a capture, recording has run the step once, and a state must not move twice
+                tape.replay()
+            replays.append(tape)
+            return result
+
+        return replay
 
     monkeypatch.setattr(kv_cache, "MIN_GROWTH_BLOCKS", 0)
     monkeypatch.setattr(decode_attention, "GRAPH_BUCKET_TOKENS", 4)
@@ -62,7 +69,7 @@ def replays(monkeypatch, no_compiler):
 
 
 @pytest.mark.parametrize("cache_tokens", [2**16, 300])
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_text"])
 def test_replayed_steps_are_right_as_episodes_end_begin_and_grow(model_of, replays, family, cache_tokens):
     check(Rig(model_of(family), cache=cache_tokens), model_of(family))
     assert len(replays) > 2 * len(set(replays)) > 4
@@ -83,7 +90,7 @@ def test_a_decode_step_keeps_to_its_device():
     """Like a GPU's, a meta tensor has no values that Python could read."""
     shape, cache = decode_attention.DecodeShape(4, 9, 6, 2, 3, 5), kv_cache.KVCache(64, torch.device("meta"))
     cache.reserve(9)
-    table = torch.empty(3 * 4 + 9 + 4 * 6 + 4 * 2 + 4 * 5, dtype=torch.int64, device="meta")
+    table = torch.empty(5 * 4 + 9 + 4 * 6 + 4 * 2 + 4 * 5, dtype=torch.int64, device="meta")
     query, key, value = (torch.empty(1, heads, 4, 8, dtype=torch.bfloat16, device="meta") for heads in (6, 2, 2))
     with Tape() as tape:
         out = decode_attention.DecodeAttention(table, shape, cache)(query, key, value, 1.0, 5)

@@ -18,9 +18,9 @@ from tests.agents.simple import ask, user
 from tests.models.test_memory_plan import H100, H100_BYTES, eight_billion
 from tests.runs import ROWS, SMALL
 from tests.samplers.native.test_engine import count_forwarded_tokens
-from tests.tiny import FAMILIES, OTHERS, VOCABULARY, Rig, assert_close, episode_of, plain_logprobs, plain_model
+from tests.tiny import FAMILIES, VOCABULARY, Rig, assert_close, episode_of, plain_logprobs, plain_model
 
-PAGED_FAMILIES = [*FAMILIES, *list(OTHERS)[:3]]
+PAGED_FAMILIES = [*FAMILIES, "gpt2", "olmo3", "gpt_oss"]
 
 
 def rig_of(folder, cache=2**16, keep_finished=True, **options):
@@ -96,14 +96,23 @@ def test_so_do_they_with_eviction_preemption_and_many_passes(model_of, monkeypat
     assert rig.sampler.blocks_in_use == 0
 
 
-@pytest.mark.parametrize(("cache", "keep_finished"), [(160, True), (400, False), (2**16, True)])
+@pytest.mark.parametrize(
+    ("family", "cache", "keep_finished"),
+    [
+        ("qwen2", 160, True),
+        ("qwen2", 400, False),
+        ("qwen2", 2**16, True),
+        ("lfm2", 320, True),
+        ("qwen3_5_text", 400, True),
+    ],
+)
 def test_so_do_they_when_groups_turns_and_updates_come_at_random(
-    model_of, monkeypatch, either_kernels, cache, keep_finished
+    model_of, monkeypatch, either_kernels, family, cache, keep_finished
 ):
     """Prompts are cut from earlier ones at any token, and episodes wait between turns while others need their room."""
     monkeypatch.setitem(batched_runner.MAX_PREFILL_TOKENS, "cpu", 30)
     monkeypatch.setitem(batched_runner.MAX_NUM_SEQS, "cpu", 7)
-    rig, numbers = rig_of(model_of("qwen2"), cache, keep_finished), random.Random(cache)
+    rig, numbers = rig_of(model_of(family), cache, keep_finished), random.Random(cache)
     sampler, stems, episodes = rig.sampler, [text(numbers, 70)], []
     for step in range(100):
         if step % 6 == 0:
@@ -122,7 +131,7 @@ def test_so_do_they_when_groups_turns_and_updates_come_at_random(
         for _, episode in sampler.step() if sampler.busy else ():
             episodes.append(episode)
             stems.append(episode.prompt_ids + episode.token_ids)
-    model = plain_model(model_of("qwen2"))
+    model = plain_model(model_of(family))
     assert len(episodes) > 20 and any(not all(episode.sampled) for episode in episodes)
     for episode in episodes:
         expected = plain_logprobs(model, episode_of(episode.prompt_ids, episode.token_ids)).detach()

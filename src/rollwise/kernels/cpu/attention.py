@@ -27,15 +27,32 @@ def _head_args(*tensors: Tensor) -> list[Tensor | int]:
     return [part for tensor in tensors for part in head_args(tensor)]
 
 
+def _add_sinks_(out: Tensor, lse: Tensor, sinks: Tensor, kv_heads: int) -> Tensor:
+    """A sink is one more term in the softmax's sum. Returns the weight that it takes, [heads, tokens]."""
+    lse, sinks = lse.view(kv_heads, out.shape[2], -1).mT, sinks.float().view(kv_heads, -1, 1)
+    kept, taken = (lse - sinks).sigmoid().flatten(0, 1), (sinks - lse).sigmoid().flatten(0, 1)
+    out.mul_(kept[..., None])
+    lse.copy_(lse.logaddexp(sinks))
+    return taken
+
+
 class TreeAttentionFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: Tensor, scale: float, window: int | None
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        tree: Tensor,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
         """`tree` is [2, tokens]: `Pack.subtree_end` and `Pack.positions`."""
         out, lse = _empty_like(query), empty_float32(query.shape[1] * query.shape[2])
         ctx.tree = *tree.unbind(), *_shape_args(query, key, scale, window)
         call("tree_attention", *_head_args(query, key, value, out), lse, *ctx.tree)
+        ctx.sink_weights = None if sinks is None else _add_sinks_(out, lse, sinks, key.shape[1])
         ctx.save_for_backward(query, key, value, out, lse)
         return out
 
@@ -49,7 +66,8 @@ class TreeAttentionFunction(torch.autograd.Function):
         tensors = *_head_args(query, key, value, out, d_out, d_query), *by_part.unbind()
         call("tree_attention_backward", *tensors, parts, lse, *ctx.tree)
         d_key, d_value = by_part.sum(1, keepdim=True).transpose(2, 3)
-        return d_query, d_key, d_value, None, None, None
+        d_sinks = None if ctx.sink_weights is None else -((out * d_out).sum(3)[0] * ctx.sink_weights).sum(1)
+        return d_query, d_key, d_value, d_sinks, None, None, None
 
 
 def paged_attention(
@@ -58,6 +76,7 @@ def paged_attention(
     value: Tensor,
     scale: float,
     window: int | None,
+    sinks: Tensor | None,
     cache: Sequence[Tensor],
     block_size: int,
     block_tables: Tensor,
@@ -72,4 +91,6 @@ def paged_attention(
     tables = cache[0].shape[1], block_size, block_tables, by_token, copies, copies.shape[1]
     shape = _shape_args(query, key, scale, window)
     call("paged_attention", *_head_args(query, key, value, out), lse, *cache, *tables, *shape)
+    if sinks is not None:
+        _add_sinks_(out, lse, sinks, key.shape[1])
     return out

@@ -32,6 +32,7 @@ SIGNATURES = {
     "tree_attention": (20, 1),
     "tree_attention_backward": (29, 1),
     "paged_attention": (26, 1),
+    "delta_rule": (14, 0),
 }
 
 

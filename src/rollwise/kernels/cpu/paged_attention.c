@@ -75,7 +75,7 @@ INLINE float dot(const float *left, const float *right, count_t head_dim) {
 }
 
 // Continues one token's online softmax over the positions [start, end). `out` and `running_max` come in as the output
-// and log-sum-exp over those before. The query heads of one token are too few to fill a QueryBlock.
+// and log-sum-exp over those before, and go out as those over all. One token has too few heads to fill a QueryBlock.
 static void attend_alone(AttentionShape shape, HeadTensor query, Pages pages, count_t start, count_t end,
                          HeadTensor out, float *running_max) {
     count_t head_dim = shape.head_dim, group = shape.group, vector_dims = head_dim / PANEL * PANEL;
@@ -118,8 +118,10 @@ static void attend_alone(AttentionShape shape, HeadTensor query, Pages pages, co
                    pages.values + slots[key] * head_dim, head_dim, out.data, out.head, 1);
         }
     }
-    for (count_t head = 0; head < group; head++)
+    for (count_t head = 0; head < group; head++) {
         for (count_t i = 0; i < head_dim; i++) out.data[head * out.head + i] /= total[head];
+        running_max[head] += logf(total[head]);
+    }
 }
 
 // Writes the new keys and values to the cache [kv_heads, slots, head_dim], makes the copies, and attends.

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollwise.kernels.attention import masked_attention
 from rollwise.kernels.cpu import attention as c_attention
 from rollwise.kernels.cpu.library import has_c_kernels
 from rollwise.kernels.varlen_attention import VarlenAttention
@@ -26,19 +27,44 @@ class PagedAttention:
     reuse tokens that another computes in the same pass.
     """
 
-    def __init__(self, batch: Batch, cache: KVCache) -> None:
+    def __init__(self, batch: Batch, cache: KVCache, bidirectional_images: bool = False) -> None:
         self.batch, self.cache, self.layer = batch, cache, count()
+        self.lookahead = None
+        if bidirectional_images and batch.images and batch.images.tokens:
+            self.lookahead = batch.images.lookahead()
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
+    ) -> Tensor:
         stores = self.cache.layer(next(self.layer), key, value)
-        if fits_c_kernel(*stores):
-            return c_attention.paged_attention(query, key, value, scale, window, stores, BLOCK_SIZE, *self._c_tables)
+        if fits_c_kernel(*stores) and self.lookahead is None:
+            tables = stores, BLOCK_SIZE, *self._c_tables
+            return c_attention.paged_attention(query, key, value, scale, window, sinks, *tables)
         written, sources, targets, read = self._slots
         for stored, new in zip(stores, (key, value), strict=True):
             stored[:, written] = new[0].to(stored.dtype)
             stored[:, targets] = stored[:, sources]
         keys, values = (stored.transpose(0, 1).index_select(0, read) for stored in stores)
-        return self._varlen(query, keys, values, scale, window)
+        if sinks is None and self.lookahead is None:
+            return self._varlen(query, keys, values, scale, window)
+        return self._masked(query, keys, values, scale, window, sinks)
+
+    def _masked(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
+        """One call for each sequence, for what flash attention lacks."""
+        batch, outputs = self.batch, []
+        last_visible = batch.positions if self.lookahead is None else batch.positions + self.lookahead
+        spans = torch.from_numpy(np.stack([batch.positions, last_visible])[..., None]).to(query.device)
+        by_query = (each.split(batch.counts.tolist(), dim) for each, dim in ((query, 2), (spans, 1)))
+        by_key = (
+            each.to(query.dtype).transpose(0, 1)[None].split(batch.lengths.tolist(), 2) for each in (keys, values)
+        )
+        for own, (positions, last), key, value in zip(*by_query, *by_key, strict=True):
+            at = torch.arange(key.shape[2], device=query.device)
+            visible = at <= last if window is None else (at <= last) & (positions - at < window)
+            outputs.append(masked_attention(own, key, value, scale, visible, sinks))
+        return torch.cat(outputs, 2)
 
     @cached_property
     def _c_tables(self) -> list[Tensor]:

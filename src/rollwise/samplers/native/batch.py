@@ -2,10 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from rollwise.images import ImageToken
+from rollwise.kernels.image_layout import ImageLayout, rope_shifts
 from rollwise.kernels.packing import Indices
 from rollwise.samplers.native.block_manager import BLOCK_SIZE, BlockManager
 from rollwise.samplers.sequence import Sequence
@@ -73,6 +76,18 @@ class Batch:
             each.repeat(self.group_sizes).repeat(self.counts)
             for each in (self.table_starts[self.group_starts], self.prefix_lengths)
         )
+
+    @cached_property
+    def images(self) -> ImageLayout | None:
+        if not any(sequence.images for sequence in self.sequences):
+            return None
+        shifts = np.repeat([[sequence.rope_shift for sequence in self.sequences]] * 3, self.counts, axis=1)
+        tokens: dict[int, ImageToken] = {}
+        for sequence, count, end in zip(self.sequences, self.counts, self.counts.cumsum(), strict=True):
+            if (first := sequence.length - count) < len(sequence.prompt):
+                shifts[:, end - count : end] = rope_shifts(sequence.images, self.positions[end - count : end])
+                tokens |= {int(end + at - sequence.length): each for at, each in sequence.images.items() if at >= first}
+        return ImageLayout(tokens, shifts)
 
     def slots(self, table_starts: Indices, positions: Indices) -> Indices:
         slots: Indices = self.block_tables[table_starts + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE

@@ -60,14 +60,17 @@ class BlockManager:
     def blocks_in_use(self) -> int:
         return len(self.blocks) - len(self.free_blocks)
 
-    def allocate(self, sequence: Sequence, max_reused: int, force: bool = False) -> bool:
+    def allocate(self, sequence: Sequence, max_reused: int, force: bool = False, exact: bool = False) -> bool:
         """Gives a sequence blocks for all its tokens. If they do not fit, changes nothing and returns False.
 
-        One that has no blocks yet takes up to `max_reused` tokens from the cache. `force` lets it exceed `max_blocks`.
+        One that has no blocks yet takes up to `max_reused` tokens from the cache; with `exact`, that many or none.
+        `force` lets it exceed `max_blocks`.
         """
         wanted, room = blocks_for(sequence.length), self.max_blocks - self.blocks_in_use
         if (table := self.tables.get(sequence)) is None:
             hits, partial, count = self._longest_prefix(sequence, max_reused)
+            if exact and len(hits) * BLOCK_SIZE + count < max_reused:
+                hits, partial, count = [], None, 0
             room -= wanted - sum(block.ref_count > 0 for block in hits)
             if room < 0 and not force:
                 return False
@@ -75,7 +78,7 @@ class BlockManager:
             if partial and not partial.ref_count and count == len(partial.tokens):
                 hits.append(partial)  # its owner has ended, so this sequence can go on filling it
                 table.computed += count
-            elif partial and (partial.ref_count or room > 0):
+            elif partial and (partial.ref_count or room > 0 or exact):
                 table.copy_from = self._hold(partial)
                 table.computed += count
             table.ids.extend(self._hold(block).id for block in hits)

@@ -60,11 +60,12 @@ class CudaGraphRunner:
 
 
 def graph_runner_for(network: Network) -> CudaGraphRunner | None:
-    """None where a step may need a CPU-GPU sync, as unfused models and dynamic RoPE scaling do."""
+    """None where a step may need a CPU-GPU sync, as unfused models, experts and dynamic RoPE scaling do."""
     if (
         network.device.type != "cuda"
         or not network.fused
-        or "dynamic" in network.model.get_decoder().rotary_emb.rope_type
+        or any(block.routes_tokens for block in network.blocks)
+        or "dynamic" in str(network.model.get_decoder().rotary_emb.rope_type)
     ):
         return None
     return CudaGraphRunner(network.device, GraphCapturer(network.device))

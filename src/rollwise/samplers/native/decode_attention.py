@@ -64,7 +64,8 @@ def _round_up(size: int) -> int:
 class DecodeInputs:
     """Splits a batch's keys into chunks. A chunk is its first query, its block table, and its start and end."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, state_slots: Indices) -> None:
+        self.state_slots = state_slots
         self.batch, queries = batch, np.arange(len(batch.sequences))
         self.own, self.own_counts = _chunks(queries, batch.own_table, batch.prefix_length, batch.lengths)
         self.own = np.pad(self.own, ((0, 0), (1, 0)))  # chunk 0 is empty, for padding to point at
@@ -91,8 +92,10 @@ class DecodeInputs:
             + self.column.repeat(self.shared_counts)
         )
         rows = _pad(queries, shape.batch_size)  # padding repeats row 0, which is harmless
+        rope_positions = batch.positions + [sequence.rope_shift for sequence in batch.sequences]
+        slots = batch.slots(batch.own_table, batch.positions)
         parts = (
-            np.stack([batch.tokens, batch.positions, batch.slots(batch.own_table, batch.positions)])[:, rows],
+            np.stack([batch.tokens, batch.positions, rope_positions, slots, self.state_slots])[:, rows],
             _pad(batch.block_tables, shape.blocks),
             _pad(self.own, shape.own_chunks),
             _pad(self.shared, shape.shared_chunks),
@@ -121,9 +124,9 @@ class DecodeAttention:
     def __init__(self, table: Tensor, shape: DecodeShape, cache: KVCache) -> None:
         self.cache, self.layer, size = cache, count(), shape.batch_size
         by_sequence, block_tables, own, shared, outputs = table.split(
-            [3 * size, shape.blocks, 4 * shape.own_chunks, 4 * shape.shared_chunks, size * shape.chunks_per_sequence]
+            [5 * size, shape.blocks, 4 * shape.own_chunks, 4 * shape.shared_chunks, size * shape.chunks_per_sequence]
         )
-        self.tokens, self.positions, self.slots = by_sequence.view(3, size)
+        self.tokens, self.positions, self.rope_positions, self.slots, self.state_slots = by_sequence.view(5, size)
         self.outputs = outputs.view(size, -1)
         self.chunks = [
             KeyChunks(some, width, block_tables, self.positions)
@@ -132,7 +135,9 @@ class DecodeAttention:
             for some in chunks.view(4, -1).split(MAX_GATHERED_CHUNKS, dim=1)
         ]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
+    ) -> Tensor:
         keys, values = self.cache.layer(next(self.layer), key, value)
         keys[:, self.slots], values[:, self.slots] = key[0].to(keys.dtype), value[0].to(values.dtype)
         # [kv_heads, batch, query heads per KV head, head_dim]
@@ -140,6 +145,8 @@ class DecodeAttention:
         parts = [chunks.attend(queries, keys, values, window) for chunks in self.chunks]
         outputs, lse = (torch.cat(each, 1)[:, self.outputs] for each in zip(*parts, strict=True))
         merged = (outputs * lse.softmax(2)).sum(2)
+        if sinks is not None:
+            merged *= (lse.logsumexp(2) - sinks.view(len(keys), 1, -1, 1)).sigmoid()
         return merged.transpose(1, 2).flatten(0, 1)[None].to(query.dtype)
 
 

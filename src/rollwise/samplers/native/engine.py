@@ -13,7 +13,7 @@ from rollwise.kernels.cpu_memory import trim_heap
 from rollwise.models.memory_plan import MemoryPlan
 from rollwise.models.weights import Weights
 from rollwise.samplers.native.batched_runner import BatchedRunner
-from rollwise.samplers.native.inference_model import InferenceModel
+from rollwise.samplers.native.inference_model import InferenceModel, SharedModel
 from rollwise.samplers.native.plain_runner import PlainRunner
 from rollwise.samplers.native.token_sampling import sample
 from rollwise.samplers.protocol import Request
@@ -48,7 +48,7 @@ class NativeSampler:
 
     def __init__(
         self,
-        inference_model: InferenceModel,
+        inference_model: InferenceModel | SharedModel,
         chat: Chat,
         cache_tokens: int,
         offload_sampler: bool = False,
@@ -61,13 +61,15 @@ class NativeSampler:
         self.version = 0
         network = inference_model.network
         self.runner: ModelRunner = (
-            BatchedRunner(network, cache_tokens, keep_finished) if network.fast else PlainRunner(network)
+            BatchedRunner(network, cache_tokens, keep_finished, inference_model.dtype)
+            if network.fast
+            else PlainRunner(network)
         )
         self.sequences: dict[Request, Sequence] = {}  # oldest first; the newest are preempted first
         self.waiting: dict[Request, Sequence] = {}  # between turns; cached for as long as there is room
 
     @classmethod
-    def from_plan(cls, inference_model: InferenceModel, chat: Chat, plan: MemoryPlan) -> Self:
+    def from_plan(cls, inference_model: InferenceModel | SharedModel, chat: Chat, plan: MemoryPlan) -> Self:
         return cls(inference_model, chat, plan.cache_tokens, plan.offload_sampler, plan.keep_finished)
 
     @property
@@ -131,7 +133,7 @@ class NativeSampler:
             self.runner.clear()
             if self.offload_sampler:
                 trim_heap()  # what the learner has freed
-            self.inference_model.load(weights.tensors())
+            self.inference_model.update(weights)
         elif not self.sequences and not self.waiting:
             self.runner.clear()  # as in a run that resumes here
         self.version = version

@@ -1,6 +1,7 @@
-"""The sampler's own frozen copy of the model."""
+"""The sampler's model: a frozen copy of its own, or a view of the learner's."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,11 +10,12 @@ from torch import Tensor
 from rollwise.kernels.cpu.linear import PrepackedLinear
 from rollwise.kernels.cpu_memory import empty_temporary, trim_heap
 from rollwise.kernels.frozen_linear import LinearFn, plain_linear, prepacked_linear
-from rollwise.kernels.projections import InputFn
+from rollwise.kernels.projections import InputFn, TrainableProjection
 from rollwise.kernels.stochastic_rounding import cast_weight, stochastic_round
 from rollwise.models.compute_config import DTYPES, ComputeConfig
-from rollwise.models.families.llama import MERGED_LINEARS, Projections
 from rollwise.models.network import Network
+from rollwise.models.policy import Policy
+from rollwise.models.weights import Weights
 
 
 class MergedLinear(torch.nn.Module):
@@ -62,22 +64,28 @@ class InferenceModel:
     """Built before any adapter is added. With LoRA it loads merged weights, so sampling is no slower."""
 
     def __init__(self, source: Network, compute: ComputeConfig) -> None:
-        self.network, self.compute = source.frozen_view(), compute
+        self.network, self.compute, self.dtype = source.frozen_view(), compute, DTYPES[compute.dtype]
         model = self.network.model
         self.linears: list[MergedLinear] = []
         self.loaders: dict[str, Callable[[Tensor], object]] = {}
-        if source.fused:
-            names = {module: name for name, module in model.named_modules()}
-            for layer in model.get_decoder().layers:
-                merged = [[f"{names[layer]}.{part}.{name}" for name in children] for part, children in MERGED_LINEARS]
-                layer.projections = Projections(*(self._merge_linears(each).project for each in merged))
+        names = {module: name for name, module in model.named_modules()}
+        for block in self.network.blocks:
+            for role, projection in block.projections.items():
+                if isinstance(projection, TrainableProjection):
+                    block.projections[role] = self._merge_linears([names[each] for each in projection.layers]).project
+                else:
+                    block.projections[role] = replace(projection, dtype=self.dtype)
         if source.fast and compute.prepacked:
-            for name in [name for name, layer in model.named_modules() if type(layer) is torch.nn.Linear]:
-                self._merge_linears([name])
+            encoder = self.network.image_encoder
+            tower = set(encoder.tower.modules()) if encoder else set()
+            for name, layer in list(model.named_modules()):
+                if type(layer) is torch.nn.Linear and layer not in tower:
+                    self._merge_linears([name])
         self._share_tied_weights(source)
-        self.network.copy_weights_as(DTYPES[compute.dtype])
+        self.network.copy_weights_as(self.dtype)
+        own = set(self.network.own_weights())
         for name, weight in model.named_parameters(remove_duplicate=False):
-            self.loaders[name] = partial(_load_parameter, weight, weight.shape, DTYPES[compute.dtype])
+            self.loaders[name] = partial(_load_parameter, weight, weight.shape, self.dtype) if weight in own else _skip
         trim_heap()
 
     def _merge_linears(self, names: list[str]) -> MergedLinear:
@@ -101,22 +109,49 @@ class InferenceModel:
         )
         if tied and isinstance(getattr(head, "linear_fn", None), PrepackedLinear):
             name = next(name for name, weight in model.named_parameters() if weight is embedding.weight)
-            self.loaders[name] = lambda _: None
+            self.loaders[name] = _skip
             embedding.forward = lambda tokens: head.linear_fn.weight_rows(tokens)
             del embedding.weight
 
     def release(self) -> None:
-        """Frees the weights. `load` must then be given all of them."""
+        """Frees the weights. `update` must then be given all of them."""
         for linear in self.linears:
             linear.release()
-        for weight in self.network.model.parameters():
+        for weight in self.network.own_weights():
             weight.data = weight.new_empty(0)
         trim_heap()
 
     @torch.no_grad()
-    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        for name, weight in weights:
+    def update(self, weights: Weights) -> None:
+        for name, weight in weights.tensors():
             self.loaders[name](weight)
+        if (encoder := self.network.image_encoder) and encoder.is_trained:
+            encoder.clear()
+
+
+class SharedModel:
+    """Reads the learner's own frozen weights, and applies a copy of its adapter. It is slower than merged weights."""
+
+    def __init__(self, policy: Policy, compute: ComputeConfig) -> None:
+        self.network, self.dtype = policy.network.frozen_view(), DTYPES[compute.dtype]
+        self.adapter = {name: self.network.model.get_parameter(name) for name in policy.trained}
+        for weight in self.adapter.values():
+            weight.data = stochastic_round(weight, self.dtype).clone()
+        for block in self.network.blocks:
+            block.projections.update(
+                {role: replace(each, dtype=self.dtype) for role, each in block.projections.items()}
+            )
+
+    def release(self) -> None:
+        """It holds nothing worth freeing."""
+
+    def update(self, weights: Weights) -> None:
+        for name, weight in weights.adapter():
+            stochastic_round(weight, self.dtype, out=self.adapter[name].data)
+
+
+def _skip(_: Tensor) -> None:
+    """For a weight that the sampler has no copy of."""
 
 
 def _load_parameter(weight: Tensor, shape: torch.Size, dtype: torch.dtype, new: Tensor) -> None:

@@ -1,0 +1,25 @@
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: a Qwen language model with multimodal RoPE."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rollwise.models.families.llama import Llama
+from rollwise.models.vision import Vision, rows_of
+
+
+class QwenVL(Llama):
+    model_types = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
+    multimodal_rope = True
+
+
+class Qwen2Vision(Vision):
+    model_types = ("qwen2_vl", "qwen2_5_vl")
+
+
+class Qwen3Vision(Vision):
+    model_types = ("qwen3_vl",)
+
+    def features(self, output: Any) -> list[Tensor]:
+        """DeepStack: features from inside the tower are added after the language model's first layers."""
+        return [*super().features(output), *map(rows_of, output.deepstack_features)]
