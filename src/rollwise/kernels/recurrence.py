@@ -25,7 +25,7 @@ class Recurrence(Protocol):
 def convolve(rows: Tensor, weight: Tensor, table: Tensor, earlier: Tensor) -> Tensor:
     """`earlier` [width - 1, tokens] are the rows of `table` that come before each token, oldest first."""
     *taps, last = weight.float().T.contiguous()
-    out = rows * last
+    out: Tensor = rows * last
     for tap, indexes in zip(taps, earlier, strict=True):
         out.addcmul_(table.index_select(0, indexes), tap)
     return out
@@ -85,7 +85,9 @@ class TreeRecurrence:
             levels[depth + 1].append((segment, parent))
         order = np.concatenate([starts[each] + np.arange(lengths[each]) for level in levels for each, _ in level])
         columns = [np.array(level).T for level in levels]
-        return self._tensor(order), [(Segments(lengths[own], self.device), self._tensor(up)) for own, up in columns]
+        return self._tensor(order), [
+            (Segments(lengths[own].tolist(), self.device), self._tensor(up)) for own, up in columns
+        ]
 
     def _tensor(self, indexes: Indices) -> Tensor:
         return torch.from_numpy(indexes.copy()).to(self.device)

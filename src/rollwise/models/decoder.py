@@ -1,6 +1,7 @@
 """A language model's fused forward pass, which a family describes as blocks. The residual stream is in float32."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from rollwise.models.blocks.block import Block, ForwardPass, Norm
 class Decoder(ABC):
     """Its methods take transformers' modules. `decoder` is the language model without its head."""
 
-    model_types: ClassVar[tuple[str, ...]]  # of the text config
+    model_types: ClassVar[Collection[str]]  # of the text config
     multimodal_rope = False  # its rotary embedding takes three positions for each token
 
     def __init__(self, config: Any) -> None:

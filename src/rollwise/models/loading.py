@@ -15,11 +15,11 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
-    Mxfp4Config,
     PreTrainedConfig,
 )
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils.hub import cached_file
+from transformers.utils.quantization_config import Mxfp4Config
 
 from rollwise.config.schema import ModelSettings
 from rollwise.errors import InputError

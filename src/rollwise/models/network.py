@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -57,13 +57,10 @@ class Network:
     def hidden_states(self, inputs: ForwardPass) -> Tensor:
         """The final hidden states [tokens, hidden]."""
         decoder = self.model.get_decoder()
-        states: Tensor
         if self.fused:
-            states = decoder(inputs)
-        else:
-            ids = {"input_ids": inputs.tokens[None], "position_ids": inputs.positions[None]}
-            states = decoder(**ids, use_cache=False, rollwise_attend=inputs.attend).last_hidden_state[0]
-        return states
+            return cast(Tensor, decoder(inputs))
+        ids = {"input_ids": inputs.tokens[None], "position_ids": inputs.positions[None]}
+        return cast(Tensor, decoder(**ids, use_cache=False, rollwise_attend=inputs.attend).last_hidden_state[0])
 
     def forward_pass(
         self,

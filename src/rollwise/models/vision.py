@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
@@ -18,7 +18,7 @@ RECENT_BYTES = 2**26  # kept even when no episode needs them, for the next evalu
 class Vision:
     """How a family reads images."""
 
-    model_types: ClassVar[tuple[str, ...]]  # of the whole model's config
+    model_types: ClassVar[Collection[str]]  # of the whole model's config
     bidirectional = False  # the tokens of an image all attend to each other
 
     def features(self, output: Any) -> list[Tensor]:

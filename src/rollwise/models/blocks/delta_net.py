@@ -31,6 +31,7 @@ class GatedDeltaNet(Block):
 
     def __call__(self, hidden: Tensor, inputs: ForwardPass) -> Tensor:
         module = self.module
+        assert inputs.recur is not None
         projected = self.projections["input"](self.norm, hidden, self.norm.weight())
         weights = map(rounded_under_autocast, (module.conv1d.weight, module.A_log, module.dt_bias, module.norm.weight))
         out: Tensor = self.projections["output"](partial(self._mix, inputs.recur), *weights, *projected)[0]

@@ -26,7 +26,7 @@ class PostNormed(Block):
 
 
 class Gemma3(Decoder):
-    model_types = ("gemma3_text",)
+    model_types = frozenset({"gemma3_text"})
 
     @staticmethod
     def supports(config: Any) -> bool:
@@ -60,7 +60,7 @@ class Gemma3(Decoder):
 
 
 class Gemma3Vision(Vision):
-    model_types = ("gemma3",)
+    model_types = frozenset({"gemma3"})
     bidirectional = True
 
 

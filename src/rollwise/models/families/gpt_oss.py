@@ -36,7 +36,7 @@ class ClampedExperts(Experts):
 
 
 class GptOss(Decoder):
-    model_types = ("gpt_oss",)
+    model_types = frozenset({"gpt_oss"})
 
     def blocks(self, layer: Any) -> list[Block]:
         attention = layer.self_attn

@@ -21,6 +21,7 @@ class ShortConv(Block):
         self.projections = {name: TrainableProjection(module, (name,)) for name in ("in_proj", "out_proj")}
 
     def __call__(self, hidden: Tensor, inputs: ForwardPass) -> Tensor:
+        assert inputs.recur is not None
         (projected,) = self.projections["in_proj"](self.norm, hidden, self.norm.weight())
         weight = rounded_under_autocast(self.conv.weight)
         bias = hidden.new_zeros(()) if self.conv.bias is None else rounded_under_autocast(self.conv.bias)
@@ -38,7 +39,7 @@ def _gated_conv(recur: Recurrence, projected: Tensor, weight: Tensor, bias: Tens
 
 
 class Lfm2(Decoder):
-    model_types = ("lfm2",)
+    model_types = frozenset({"lfm2"})
 
     @staticmethod
     def supports(config: Any) -> bool:

@@ -9,7 +9,7 @@ from rollwise.models.decoder import Decoder
 
 
 class Llama(Decoder):
-    model_types = ("llama", "mistral", "qwen2", "qwen3")
+    model_types = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 
     def blocks(self, layer: Any) -> list[Block]:
         return [self.attention(layer), self.mlp(layer.mlp, Norm(layer.post_attention_layernorm))]

@@ -12,7 +12,7 @@ from rollwise.models.vision import Vision
 
 
 class Qwen35(Decoder):
-    model_types = ("qwen3_5_text", "qwen3_5_moe_text")
+    model_types = frozenset({"qwen3_5_text", "qwen3_5_moe_text"})
     multimodal_rope = True
     delta_net = GatedDeltaNet
 
@@ -29,7 +29,7 @@ class Qwen35(Decoder):
 
 
 class Qwen35Vision(Vision):
-    model_types = ("qwen3_5", "qwen3_5_moe")
+    model_types = frozenset({"qwen3_5", "qwen3_5_moe"})
 
 
 def _norm(module: Any) -> Norm:

@@ -8,7 +8,7 @@ from rollwise.models.families.llama import Llama
 
 
 class Qwen3Moe(Llama):
-    model_types = ("qwen3_moe",)
+    model_types = frozenset({"qwen3_moe"})
 
     def mlp(self, module: Any, norm: Norm) -> Block:
         return Experts(module, module.gate, norm) if hasattr(module, "experts") else super().mlp(module, norm)

@@ -21,6 +21,6 @@ class InterleavedDeltaNet(GatedDeltaNet):
 
 
 class Qwen3Next(Qwen35):
-    model_types = ("qwen3_next",)
+    model_types = frozenset({"qwen3_next"})
     multimodal_rope = False
     delta_net = InterleavedDeltaNet

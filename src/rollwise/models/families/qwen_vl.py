@@ -9,16 +9,16 @@ from rollwise.models.vision import Vision, rows_of
 
 
 class QwenVL(Llama):
-    model_types = ("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
+    model_types = frozenset({"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"})
     multimodal_rope = True
 
 
 class Qwen2Vision(Vision):
-    model_types = ("qwen2_vl", "qwen2_5_vl")
+    model_types = frozenset({"qwen2_vl", "qwen2_5_vl"})
 
 
 class Qwen3Vision(Vision):
-    model_types = ("qwen3_vl",)
+    model_types = frozenset({"qwen3_vl"})
 
     def features(self, output: Any) -> list[Tensor]:
         """DeepStack: features from inside the tower are added after the language model's first layers."""

@@ -4,4 +4,4 @@ from rollwise.models.vision import Vision
 
 
 class SmolVLM(Vision):
-    model_types = ("idefics3", "smolvlm")
+    model_types = frozenset({"idefics3", "smolvlm"})

@@ -38,8 +38,8 @@ class PagedAttention:
     ) -> Tensor:
         stores = self.cache.layer(next(self.layer), key, value)
         if fits_c_kernel(*stores) and self.lookahead is None:
-            tables = stores, BLOCK_SIZE, *self._c_tables
-            return c_attention.paged_attention(query, key, value, scale, window, sinks, *tables)
+            arguments = query, key, value, scale, window, sinks
+            return c_attention.paged_attention(*arguments, stores, BLOCK_SIZE, *self._c_tables)
         written, sources, targets, read = self._slots
         for stored, new in zip(stores, (key, value), strict=True):
             stored[:, written] = new[0].to(stored.dtype)

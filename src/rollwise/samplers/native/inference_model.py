@@ -15,7 +15,7 @@ from rollwise.kernels.stochastic_rounding import cast_weight, stochastic_round
 from rollwise.models.compute_config import DTYPES, ComputeConfig
 from rollwise.models.network import Network
 from rollwise.models.policy import Policy
-from rollwise.models.weights import Weights
+from rollwise.models.weights import LocalWeights, Weights
 
 
 class MergedLinear(torch.nn.Module):
@@ -146,6 +146,7 @@ class SharedModel:
         """It holds nothing worth freeing."""
 
     def update(self, weights: Weights) -> None:
+        assert isinstance(weights, LocalWeights)
         for name, weight in weights.adapter():
             stochastic_round(weight, self.dtype, out=self.adapter[name].data)
 
