@@ -45,3 +45,9 @@ def test_a_fork_of_the_parent_can_neither_use_nor_kill_the_child(echo):
             os._exit(0)
     os.waitpid(pid, 0)
     assert echo.ask(pickle.dumps("last"), 120) == "last"
+
+
+def test_the_childs_own_thread_causes_no_warning_at_a_fork(request, monkeypatch, capfd):
+    monkeypatch.setenv("PYTHONWARNINGS", "default")
+    assert request.getfixturevalue("echo").ask(pickle.dumps("fork"), 120) == "fork"
+    assert "multi-threaded" not in capfd.readouterr().err

@@ -19,6 +19,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, Pipe
@@ -190,6 +191,8 @@ def _die_with_parent(lifeline: int) -> None:
         if _lifeline is not None:
             os.killpg(os.getpgrp(), signal.SIGKILL)
 
+    # From 3.12, Python warns of a fork beside any thread. This one holds no lock, so it cannot deadlock a fork.
+    warnings.filterwarnings("ignore", r"This process .*is multi-threaded", DeprecationWarning)
     threading.Thread(target=watch, name=WATCHER_THREAD, daemon=True).start()
 
 

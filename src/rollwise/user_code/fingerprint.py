@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -12,6 +13,12 @@ from typing import Any
 from rollwise.errors import InputError
 from rollwise.user_code.importing import find_in_file
 from rollwise.user_code.reachable import reachable_digests
+
+# Bytecode differs between Python's minor versions. So the digests name their version, and each value that holds a
+# function has a second digest, of the source, which is compared when a run is resumed under another version.
+PYTHON_LABEL, SOURCE_SUFFIX = "the Python version", " (source)"
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_UNRECORDED_PYTHON = "3.11"  # the only one that releases were tested with before they recorded it
 
 # For each value that changed during a run in this process: (label, digest at the end) -> digest at the start.
 _before_runs: dict[tuple[str, str], str] = {}
@@ -36,14 +43,19 @@ def value_digests(
         digests = {}
         for name, target in targets.items():
             short_name = name.rpartition(":")[2]
-            for label, digest in reachable_digests(target).items():
-                digests[f"{label} in {short_name}" if label else short_name] = digest
+            by_source = reachable_digests(target, by_source=True)
+            for variable, digest in reachable_digests(target).items():
+                label = f"{variable} in {short_name}" if variable else short_name
+                digests[label] = digest
+                if by_source.get(variable, digest) != digest:
+                    digests[label + SOURCE_SUFFIX] = by_source[variable]
         return digests
 
     start = snapshot()
     original = {label: _before_runs.get((label, digest), digest) for label, digest in start.items()}
     try:
-        yield {"the file": code_digest([name for name in names if name not in given], {})} | original
+        files = code_digest([name for name in names if name not in given], {})
+        yield {PYTHON_LABEL: PYTHON, "the file": files} | original
     finally:
         for label, digest in snapshot().items():
             if digest != start.get(label, digest):
@@ -52,7 +64,24 @@ def value_digests(
 
 def changed_values(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     """The labels whose digests differ. One that only one side has, such as a lazily loaded helper's, is no change."""
-    return [label for label, digest in now.items() if earlier.get(label, digest) != digest]
+    return [label for label, is_certain in _differences(earlier, now) if is_certain]
+
+
+def uncompared_values(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The labels of functions that may have changed: the Python may be another, and a side lacks their source."""
+    return [label for label, is_certain in _differences(earlier, now) if not is_certain]
+
+
+def _differences(earlier: Mapping[str, str], now: Mapping[str, str]) -> Iterator[tuple[str, bool]]:
+    same_python = earlier.get(PYTHON_LABEL, _UNRECORDED_PYTHON) == now.get(PYTHON_LABEL, _UNRECORDED_PYTHON)
+    for label, digest in now.items():
+        if label == PYTHON_LABEL or label.endswith(SOURCE_SUFFIX) or earlier.get(label, digest) == digest:
+            continue
+        sources = earlier.get(label + SOURCE_SUFFIX), now.get(label + SOURCE_SUFFIX)
+        if same_python or sources[1] is None:
+            yield label, True
+        elif not all(sources) or sources[0] != sources[1]:
+            yield label, all(sources)
 
 
 def code_digest(names: Iterable[str], given: Mapping[str, Any]) -> str:

@@ -21,23 +21,27 @@ from types import BuiltinMethodType, CodeType, FunctionType, MappingProxyType, M
 from typing import Any
 
 from rollwise.user_code.importing import unwrapped
+from rollwise.user_code.source_text import source_of
 from rollwise.user_code.tracebacks import is_user_file
 from rollwise.user_code.volatile import without_volatile
 
 MAX_ITEMS = 200_000  # read from each variable; beyond that only the containers' lengths count
 MAX_DEPTH = 32
 _PRINTABLE = (str, bytes, numbers.Number, type(None), Enum, PurePath, range, datetime.date, datetime.timedelta)
+# A constant may be a name for getattr. Python versions differ in which of these they use.
+_READS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST", "RETURN_CONST")
 
 
-def reachable_digests(target: Any) -> dict[str, str]:
+def reachable_digests(target: Any, by_source: bool = False) -> dict[str, str]:
     """A digest for each variable that `target` reads, by its name, and under "" for `target` itself.
 
-    They are the same in every process. Libraries' functions and objects count only by their names.
+    They are the same in every process. Libraries' functions and objects count only by their names. A function
+    counts by its bytecode or, with `by_source`, by its source; a variable that holds one with no source then gets "".
     """
     package = str(getattr(unwrapped(target), "__module__", "")).partition(".")[0]
     attributes: frozenset[str] = frozenset()
     while True:  # an attribute may lead to more code, which reads more attributes
-        walk = _Walk(package, attributes)
+        walk = _Walk(package, attributes, by_source)
         digests = walk.digests(target)
         if walk.attributes_seen <= attributes:
             return digests
@@ -45,16 +49,19 @@ def reachable_digests(target: Any) -> dict[str, str]:
 
 
 class _Walk:
-    def __init__(self, package: str, attributes: frozenset[str]) -> None:
+    def __init__(self, package: str, attributes: frozenset[str], by_source: bool) -> None:
+        self._by_source = by_source
         self._package = package  # the target's own package is user code, even if it is installed like a library
         self._attributes = attributes  # only these attributes of an object or a module count
         self.attributes_seen: set[str] = set()
         self._variables: deque[tuple[str, Any]] = deque()
         self._visited: set[int] = set()
         self._items_left = 0
+        self._lacks_source = False  # the variable being read holds a function whose source was not found
 
     def digests(self, target: Any) -> dict[str, str]:
         found: dict[str, set[str]] = {}  # variables in different scopes may share a name
+        unknown: set[str] = set()
         done: set[tuple[str, int]] = set()
         self._variables.append(("", target))
         while self._variables:
@@ -62,9 +69,12 @@ class _Walk:
             if (name, id(value)) not in done:
                 done.add((name, id(value)))
                 self._items_left = MAX_ITEMS
+                self._lacks_source = False
                 with contextlib.suppress(Exception):  # a value that cannot be read must not stop the run
                     found.setdefault(name, set()).add(_digest(self._text(value, ())))
-        return {name: _digest(repr(sorted(digests))) for name, digests in found.items()}
+                if self._lacks_source:
+                    unknown.add(name)
+        return {name: "" if name in unknown else _digest(repr(sorted(digests))) for name, digests in found.items()}
 
     def _text(self, value: Any, parents: tuple[int, ...]) -> str:
         self._items_left -= 1
@@ -92,6 +102,10 @@ class _Walk:
         kind = type(value)
         if kind is FunctionType:
             return self._function_parts(value)
+        if kind is CodeType and self._by_source:
+            source = source_of(value)
+            self._lacks_source |= source is None
+            return [source]
         if kind is CodeType:
             return [value.co_code, value.co_names, value.co_consts]
         if kind is re.Pattern:
@@ -131,8 +145,8 @@ class _Walk:
                 name = instruction.argval
                 if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") and name in function.__globals__:
                     self._variables.append((name, function.__globals__[name]))
-                elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST") and isinstance(name, str):
-                    self.attributes_seen.add(name)  # a constant may be for getattr
+                elif instruction.opname in _READS_ATTRIBUTE and isinstance(name, str):
+                    self.attributes_seen.add(name)
         if not is_users:
             return [function.__qualname__]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, self._fields(function)]
