@@ -21,7 +21,8 @@ from rollwise.distributed.sampler_handle import SamplerHandle
 from rollwise.distributed.sampler_pool import SamplerPool
 from rollwise.distributed.sharded_learner import ShardedLearner
 from rollwise.errors import InputError
-from rollwise.models.compute_config import ComputeConfig, choose_device
+from rollwise.models.compute_config import ComputeConfig
+from rollwise.models.devices import choose_device
 from rollwise.models.memory_plan import GIB, ModelShape, plan_devices, usable_memory
 from rollwise.models.sources import resolved
 
@@ -44,7 +45,7 @@ def start_cluster(
     """`choose_compute` is called on a learner's machine, and every learner must see `folder`."""
     config = config.model_copy(update={"model": resolved(config.model)})  # actors have another working directory
     load_loss = loss.portable()
-    placement = _place(config, closers)
+    placement = _place(config, notify, closers)
     learner, handles = start_actors(placement, notify)
     device = "cuda" if "GPU" in placement.bundle else "cpu"
     actors = [*learner.ranks, *(handle.actor for handle in handles)]
@@ -96,14 +97,15 @@ def start_actors(placement: Placement, notify: Notify) -> tuple[ShardedLearner, 
     return ShardedLearner(ranks, notify), handles
 
 
-def _place(config: Config, closers: ExitStack) -> Placement:
+def _place(config: Config, notify: Notify, closers: ExitStack) -> Placement:
     if config.cluster.address is not None:
         closers.enter_context(connect_to_ray(config.cluster.address))
         device = config.model.device
         on_gpus = device == "cuda" or (device == "auto" and "GPU" in ray.cluster_resources())
         return closers.enter_context(reserve(config, on_gpus, cpus=1))
 
-    gpus = torch.cuda.device_count() if choose_device(config.model.device) != "cpu" else 0
+    on_cpu = choose_device(config.model.device, notify, computes_here=False) == "cpu"
+    gpus = 0 if on_cpu else torch.cuda.device_count()
     counts = config.cluster.learners, sampler_count(config)
     if gpus:
         require_room(config, "GPU", 1, gpus)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from rollwise.config.schema import ModelSettings
-from rollwise.errors import InputError
 from rollwise.kernels.frozen_linear import DECODE_BATCH_SIZE, plain_linear, prepacked_linear
+from rollwise.models.devices import choose_device
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 MIN_SPEEDUP = 1.3  # timing noise must not change the choice between two runs of the same settings
@@ -37,16 +37,6 @@ def choose_compute(settings: ModelSettings) -> ComputeConfig:
     if settings.dtype != "auto":  # nothing is timed, so the run repeats exactly
         return ComputeConfig(device, settings.dtype, can_prepack(settings.dtype))
     return _time_cpu_dtypes()
-
-
-def choose_device(wanted: str) -> str:
-    if wanted == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    if wanted != "cpu" and (torch.device(wanted).index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"model.device is {wanted}, but torch sees {torch.cuda.device_count()} GPUs. Set model.device=auto."
-        )
-    return wanted
 
 
 @functools.cache

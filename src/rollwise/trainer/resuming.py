@@ -1,13 +1,15 @@
 """Resuming: checks that the settings still fit the run, and finds the checkpoint and the metrics to go on from."""
 
 import shutil
+from collections.abc import Callable
 from datetime import date
 
 from rollwise.config.changes import changed
 from rollwise.config.schema import Config
 from rollwise.errors import InputError
 from rollwise.learner.checkpoints import CHECKSUMS, DamagedCheckpointError, Position, read_position, verify
-from rollwise.models.compute_config import ComputeConfig, choose_compute, choose_device
+from rollwise.models.compute_config import ComputeConfig, choose_compute
+from rollwise.models.devices import choose_device
 from rollwise.records.files import writing
 from rollwise.records.format import Row
 from rollwise.records.reading import CHECKPOINT_ROW, Run
@@ -81,11 +83,12 @@ def date_of(run: Run | None) -> date:
     return date.today() if run is None else date.fromisoformat(str(run.header["began"]))
 
 
-def compute_for(earlier: Run | None, config: Config) -> ComputeConfig:
+def compute_for(earlier: Run | None, config: Config, notify: Callable[[str], None] | None = None) -> ComputeConfig:
     """The device, dtype and kernels that the run began with, if they are available, so that it repeats exactly."""
+    device = choose_device(config.model.device, notify)
     if earlier is not None and earlier.config.model.dtype == config.model.dtype:
         plan = earlier.header["plan"]
-        if plan["device"] == choose_device(config.model.device):
+        if plan["device"] == device:
             return ComputeConfig(plan["device"], plan["dtype"], plan["prepacked"]).for_this_machine()
     return choose_compute(config.model)
 
