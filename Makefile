@@ -1,8 +1,9 @@
 PYTHON ?= python3
+LOWEST ?= .venv-lowest
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-outer test-inner lint bench lab check-install
+.PHONY: quickstart test test-outer test-inner test-lowest lint bench lab check-install
 
 quickstart: .venv/installed
 	$(BIN)/rollwise train quickstart $(ARGS)
@@ -22,6 +23,14 @@ test-outer:
 
 test-inner:
 	$(BIN)/pytest $(addprefix --ignore=,$(OUTER_TESTS))
+
+CORE_TESTS := tests/test_parity.py tests/models tests/kernels tests/learner tests/samplers/native tests/chat \
+	tests/user_code tests/trainer/test_loop.py tests/trainer/test_resuming.py
+
+# PYTHONPATH lets several checkouts share one environment, which takes gigabytes.
+test-lowest:
+	$(PYTHON) tests/install/lowest.py $(LOWEST)
+	PYTHONPATH="$(CURDIR)/src" $(LOWEST)/bin/python -m pytest $(or $(ARGS),$(CORE_TESTS))
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from rollwise.config.schema import Config, ModelSettings
 from rollwise.distributed.collectives import CollectiveCounter, CountedAllGather, CountedReduceScatter
+from rollwise.distributed.fsdp_compat import reduce_unused_params, reset_iter_state
 from rollwise.distributed.shard_rounding import RoundingAllGather
 from rollwise.learner.data_parallel import DataParallelGroup, Value
 from rollwise.learner.reference import Reference
@@ -31,8 +33,10 @@ class _Root(torch.nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[], Value]) -> Value:
-        return work()
+    def forward(self, work: Callable[[], Value]) -> tuple[Value, list[object]]:
+        # A hook on the outputs gathers the weights for the backward pass, and torch 2.11 finds none in a dataclass.
+        result = work()
+        return result, list(vars(result).values()) if is_dataclass(result) else []
 
 
 class FsdpGroup(DataParallelGroup):
@@ -74,7 +78,7 @@ class FsdpGroup(DataParallelGroup):
 
     def with_weights(self, network: Network, work: Callable[[], Value]) -> Value:
         self.entered.add(root := self.roots[network])
-        result: Value = root(work)
+        result: Value = root(work)[0]
         return result
 
     def in_lockstep(self, work: Callable[[], object], idle: Callable[[], object]) -> None:
@@ -92,7 +96,7 @@ class FsdpGroup(DataParallelGroup):
 
     def _finish_collectives(self, idle: Callable[[], object]) -> None:
         for root in self.entered:
-            root.reset_iter_state()
+            reset_iter_state(root)
         for weight in self.trained:  # the reference's pass may have stopped with the adapter frozen
             weight.requires_grad_()
         self.collectives.begin(again=True)
@@ -108,7 +112,7 @@ class FsdpGroup(DataParallelGroup):
             # Each rank's loss is already its share of the whole step's, so gradients are added and not averaged.
             unit.set_gradient_divide_factor(1)
             unit.set_force_sum_reduction_for_comms(True)
-            unit.set_reduce_scatter_unused_params(True, recurse=False)  # another rank's tokens may use an expert
+            reduce_unused_params(unit)  # another rank's tokens may use an expert
             rounds = param_dtype == torch.bfloat16
             unit.set_custom_all_gather(
                 RoundingAllGather(self.collectives, unit) if rounds else CountedAllGather(self.collectives)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rollwise.distributed.collectives import CollectiveCounter, CountedAllGather
+from rollwise.distributed.fsdp_compat import param_groups
 from rollwise.kernels.stochastic_rounding import stochastic_round
 from rollwise.learner.data_parallel import local_shard
 
@@ -24,7 +25,7 @@ class RoundingAllGather(CountedAllGather):
     def __init__(self, collectives: CollectiveCounter, unit: Any) -> None:
         super().__init__(collectives)
         # FSDP has no public list of a unit's weights in the buffer's order.
-        groups = unit._get_fsdp_state()._fsdp_param_groups
+        groups = param_groups(unit._get_fsdp_state())
         self.params: Sequence[Any] = [param for group in groups for param in group.fsdp_params]
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, *arguments: Any, **keywords: Any) -> Any:

@@ -1,14 +1,19 @@
 """Causal attention over concatenated sequences of different lengths. A sequence's queries are its last tokens."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from rollwise.kernels.attention import causal_mask, masked_attention
+
+# The kernel always takes fewer KV heads than query heads. Newer torch refuses them without this argument.
+_GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class VarlenAttention:
@@ -27,9 +32,7 @@ class VarlenAttention:
     def flash(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:
         layout = self.query_starts, self.key_starts, max(self.queries), max(self.keys)
         window_size = -1 if window is None else window - 1, 0
-        out = varlen_attn(
-            query[0].transpose(0, 1), keys, values, *layout, scale=scale, window_size=window_size, enable_gqa=True
-        )
+        out = varlen_attn(query[0].transpose(0, 1), keys, values, *layout, scale=scale, window_size=window_size, **_GQA)
         assert isinstance(out, Tensor)
         return out.transpose(0, 1)[None]
 
