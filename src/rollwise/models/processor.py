@@ -24,7 +24,7 @@ from rollwise.models import loading
 from rollwise.models.sources import Location, find_source, reading
 
 IMAGE_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
-FILES = (IMAGE_FILE, PROCESSOR_FILE, "video_preprocessor_config.json")
+PROCESSOR_FILES = (IMAGE_FILE, PROCESSOR_FILE, "video_preprocessor_config.json")
 
 # The tower's weights fix the first of these. The rest are for one call, and a saved processor does not keep them.
 _FIXED = (
@@ -93,7 +93,7 @@ class Processor:
 
     def save(self, folder: Path) -> None:
         """Copies the files, because the part for videos cannot be loaded without torchvision."""
-        for name in FILES:
+        for name in PROCESSOR_FILES:
             if file := self._location.file(name):
                 shutil.copyfile(file, folder / name)
         if self._settings.processor_args:

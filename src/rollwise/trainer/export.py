@@ -18,7 +18,7 @@ from rollwise.models import loading
 from rollwise.models.fingerprint import digest_of
 from rollwise.models.network import Network
 from rollwise.models.policy import Policy
-from rollwise.models.processor import load_chat
+from rollwise.models.processor import PROCESSOR_FILES, load_chat
 from rollwise.models.rounding import Rounding
 from rollwise.models.sources import as_named_by, find_source
 from rollwise.models.weight_files import write_adapter
@@ -102,7 +102,8 @@ def export_checkpoint(
     else:
         with replacing(out) as partial:
             rounding = _write(run, settings, checkpoint, partial, getattr(torch, dtype), adapter)
-            card = model_card(run, int(checkpoint.name.removeprefix("step-")), dtype, adapter, repository)
+            vision = any((partial / name).exists() for name in PROCESSOR_FILES)
+            card = model_card(run, int(checkpoint.name.removeprefix("step-")), dtype, adapter, repository, vision)
             (partial / "README.md").write_text(card, encoding="utf-8")
             files = sorted(str(file.relative_to(partial)) for file in partial.rglob("*") if file.is_file())
             (partial / CONTENTS).write_text(wanted.model_copy(update={"files": files}).model_dump_json())

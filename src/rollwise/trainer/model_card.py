@@ -22,7 +22,7 @@ _WORD = re.compile(r"\w[\w.-]*", re.ASCII)
 _TEXTS = ("system_prompt", "prompt_template", "chat_template_args")
 
 
-def model_card(run: Run, step: int, dtype: str, adapter: bool, repository: str | None) -> str:
+def model_card(run: Run, step: int, dtype: str, adapter: bool, repository: str | None, vision: bool = False) -> str:
     config = run.config
     stages, base = _lineage(run)
     source = find_source(config.model.model_copy(update={"name": as_named_by(run, str(config.model.name))}))
@@ -32,7 +32,7 @@ def model_card(run: Run, step: int, dtype: str, adapter: bool, repository: str |
     metadata = ModelCardData(
         base_model=base_name,
         library_name="peft" if adapter else "transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag="image-text-to-text" if vision else "text-generation",
         tags=["rollwise", _method(config)[0], *(["lora"] if adapter else [])],
     )
     settings = _settings(run)
@@ -41,6 +41,7 @@ def model_card(run: Run, step: int, dtype: str, adapter: bool, repository: str |
         rank, alpha = (own.r, own.lora_alpha) if own else (config.model.lora.rank, config.model.lora.alpha)
         settings["model"] = {"lora": {"rank": rank, "alpha": alpha}}
     origin = f"`{base_name}`" if base_name else "a local model"
+    name = f'"{repository}"' if repository else '"."  # this folder, or its name on the hub'
     parts = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {'A LoRA adapter for' if adapter else 'A fine-tune of'} {origin}",
@@ -50,7 +51,7 @@ def model_card(run: Run, step: int, dtype: str, adapter: bool, repository: str |
         "## Held-out results",
         _results(run, step, dtype),
         "## Use",
-        _usage(repository, adapter),
+        (_vision_usage if vision else _usage)(name, adapter),
     ]
     if texts := [f"`data.{name}`" for name in _TEXTS if getattr(config.data, name)]:
         parts.append(f"Its prompts were built with {' and '.join(texts)}, whose text is left out here. Use the same.")
@@ -132,16 +133,27 @@ def _cells(row: Row) -> str:
     return f"{row['eval/score']:.3f} | {interval} | {row['eval/prompts']:,.0f} | {loss}"
 
 
-def _usage(repository: str | None, adapter: bool) -> str:
+def _usage(name: str, adapter: bool) -> str:
     if adapter:
         imports = "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
     else:
         imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
-    name = f'"{repository}"' if repository else '"."  # this folder, or its name on the hub'
     return (
         f"```python\n{imports}\n\nname = {name}\ntokenizer = AutoTokenizer.from_pretrained(name)\n"
         f"model = Auto{'Peft' * adapter}ModelForCausalLM.from_pretrained(name)\n```"
     )
+
+
+def _vision_usage(name: str, adapter: bool) -> str:
+    lines = ["from peft import PeftConfig, PeftModel"] * adapter
+    lines += ["from transformers import AutoModelForImageTextToText, AutoProcessor", "", f"name = {name}"]
+    lines.append("processor = AutoProcessor.from_pretrained(name)")
+    if adapter:
+        lines.append("base = PeftConfig.from_pretrained(name).base_model_name_or_path")
+        lines.append("model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), name)")
+    else:
+        lines.append("model = AutoModelForImageTextToText.from_pretrained(name)")
+    return "\n".join(["```python", *lines, "```"])
 
 
 def _settings(run: Run) -> dict[str, Any]:
