@@ -4,14 +4,27 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from rollwise.models.loading import load_config
 from rollwise.models.processor import load_chat
 from tests.tiny import BOS, EOS, GEMMA, GROUPED, SECOND_EOS, VOCABULARY, make_tokenizer
+
+PILLOW_CLASSES = {
+    "Idefics3ImageProcessor": Idefics3ImageProcessorPil,
+    "SmolVLMImageProcessor": SmolVLMImageProcessorPil,
+    "Qwen2VLImageProcessor": transformers.Qwen2VLImageProcessorPil,
+}
+needs_auto_processor = pytest.mark.skipif(
+    transformers.Idefics3ImageProcessorPil is not Idefics3ImageProcessorPil,
+    reason="in this version of transformers, AutoProcessor needs torchvision for Idefics3",
+)
 
 ROWS_AND_COLUMNS = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 # Their ids follow VOCABULARY's, in this order.
@@ -145,18 +158,18 @@ def picture(seed, size=(24, 16)):
     return Image.fromarray(blocks).resize((size, size) if isinstance(size, int) else size, Image.Resampling.NEAREST)
 
 
-def plain_processor(folder):
+def plain_processor(folder, **arguments):
     """transformers' own processor. Where it also does video, that needs torchvision, and is left out."""
     settings = json.loads(Path(folder, "processor_config.json").read_text())
     name = settings.pop("processor_class")
-    if name in ("Idefics3Processor", "Gemma3Processor"):
+    if name == "Gemma3Processor":
         return transformers.AutoProcessor.from_pretrained(folder)
     # SmolVLM's needs num2words too, for videos. It treats images as Idefics3's does.
     kind = transformers.Idefics3Processor if name == "SmolVLMProcessor" else getattr(transformers, name)
     unchecked = type(name, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     images = json.loads(Path(folder, "preprocessor_config.json").read_text())["image_processor_type"]
     return unchecked(
-        image_processor=getattr(transformers, f"{images}Pil").from_pretrained(folder),
+        image_processor=PILLOW_CLASSES[images].from_pretrained(folder, **arguments),
         tokenizer=AutoTokenizer.from_pretrained(folder),
         chat_template=kind.get_processor_dict(folder)[0]["chat_template"],
         **settings,

@@ -6,7 +6,8 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoImageProcessor, AutoProcessor
+from transformers import AutoProcessor
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from rollwise.chat.demonstrations import DemonstrationEncoder
 from rollwise.chat.vision import marked
@@ -15,7 +16,17 @@ from rollwise.episodes import Demonstration
 from rollwise.errors import InputError
 from rollwise.images import ImageToken, TextPrompt, with_placeholders
 from tests.tiny import save_model
-from tests.tiny_vision import IMAGE_ID, VISION_FAMILIES, asking, chat_for, picture, plain_inputs, save_vision_model
+from tests.tiny_vision import (
+    IMAGE_ID,
+    VISION_FAMILIES,
+    asking,
+    chat_for,
+    needs_auto_processor,
+    picture,
+    plain_inputs,
+    plain_processor,
+    save_vision_model,
+)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +99,7 @@ def test_a_demonstration_has_the_images_of_its_later_turns(folders):
 def test_each_size_gets_the_processors_own_tiles(folders):
     arguments = {"size": {"longest_edge": 25}}
     chat = chat_of(folders["idefics3"], {"model.processor_args": arguments})
-    plain = AutoProcessor.from_pretrained(folders["idefics3"], **arguments)
+    plain = plain_processor(folders["idefics3"], **arguments)
     for size in [(50, 50), (87, 23), (28, 44), (84, 1), (40, 67), (3, 4)]:
         messages = asking("a", picture(0, size))
         ids = with_placeholders(chat.encode(messages))
@@ -102,6 +113,7 @@ def test_a_template_that_drops_images_is_refused(folders):
         chat.encode(asking("a", picture(0)))
 
 
+@needs_auto_processor
 def test_processor_args_apply_and_are_saved(folders, tmp_path):
     chat = chat_of(folders["idefics3"], {"model.processor_args": {"do_image_splitting": False}})
     messages = asking("a?", picture(0))

@@ -3,7 +3,6 @@ import io
 import json
 import pickle
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -75,6 +74,7 @@ def test_the_usual_forms(see, row, text, seeds):
 
 
 def test_python_objects_parquet_and_data_sets(see, load, tmp_path):
+    datasets = pytest.importorskip("datasets")
     cells = [picture(0), saved(picture(1)), tmp_path / "set/2.png"]
     prompts = load([{"prompt": "?", "image": cell} for cell in cells], sees_images=lambda: True).train
     assert list(map(seeds_in, prompts)) == [[0], [1], [2]]
@@ -92,6 +92,7 @@ def test_python_objects_parquet_and_data_sets(see, load, tmp_path):
 
 
 def test_a_data_set_of_large_images_is_read_a_few_rows_at_a_time(load):
+    datasets = pytest.importorskip("datasets")
     noise = np.random.default_rng(0).integers(0, 256, (12, 512, 512, 3), np.uint8)
     cells = [saved(Pillow.fromarray(each), "BMP") for each in noise]
     prompts = load(datasets.Dataset.from_dict({"prompt": ["?"] * 12, "image": cells}), sees_images=lambda: True).train

@@ -13,7 +13,7 @@ import rollwise
 from rollwise.errors import InputError
 from rollwise.trainer.export import export_checkpoint
 from tests.runs import ROWS, SMALL, digits, groups_of, train
-from tests.tiny_vision import picture, save_vision_model
+from tests.tiny_vision import needs_auto_processor, picture, plain_processor, save_vision_model
 
 PICTURED = [{"prompt": "a?", "image": picture(seed), "answer": str(seed)} for seed in range(12)]
 UNFILTERED = {"batch.filter": "none", "sampling.truncated": "keep", "sampling.max_new_tokens": 6, "run.steps": 1}
@@ -96,9 +96,7 @@ def test_supervised_training_learns_what_only_the_image_shows(model, tmp_path):
     settings = {"algorithm.preset": "sft", "batch.groups": 4, "optimizer.lr": 1e-2, "run.steps": 25}
     config = {"model.dtype": "float32", "run.dir": str(tmp_path / "run")} | settings
     result = rollwise.train(model, rows, config=config)
-    trained, processor = (
-        kind.from_pretrained(result.model_dir) for kind in (AutoModelForImageTextToText, AutoProcessor)
-    )
+    trained, processor = AutoModelForImageTextToText.from_pretrained(result.model_dir), plain_processor(model)
     for row in rows:
         parts = [{"type": "image", "image": row["image"]}, {"type": "text", "text": "a?"}]
         text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
@@ -106,6 +104,7 @@ def test_supervised_training_learns_what_only_the_image_shows(model, tmp_path):
         assert processor.decode(trained(**inputs).logits[0, -1].argmax()) == row["completion"]
 
 
+@needs_auto_processor
 def test_training_on_text_keeps_the_processor_and_its_settings(model, tmp_path, monkeypatch):
     settings = UNFILTERED | {"model.processor_args": {"do_image_splitting": False}}
     result = train(model, tmp_path / "run", settings)

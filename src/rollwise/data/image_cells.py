@@ -76,11 +76,12 @@ def read_image(cell: Any, folder: Path, max_pixels: int) -> Image:
 def checked_image(cell: Any, folder: Path, max_pixels: int) -> tuple[bytes, Size]:
     """The digest and the size of an image, once it has been decoded. Raises ValueError."""
     from PIL import Image as Pillow
+    from PIL import UnidentifiedImageError
 
     image, name = read_image(cell, folder, max_pixels), _name_of(cell)
     try:
         size = image.header().size
-    except Pillow.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError(f"{name} is in none of the formats {', '.join(FORMATS)}; save it as one") from None
     except Pillow.DecompressionBombError:
         raise ValueError(f"{name} has more pixels than Pillow will open; make it smaller") from None

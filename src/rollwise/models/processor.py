@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Hashable
 from datetime import date
 from functools import cached_property, partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ _FIXED = (
     *("do_pan_and_scan", "pan_and_scan_min_crop_size", "pan_and_scan_max_num_crops"),
     "pan_and_scan_min_ratio_to_activate",
 )
+_PILLOW_CLASSES = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
 _NOT_FOR_THE_TOWER = ("rows", "cols", "num_crops")
 _QUICKLY = {"do_rescale": False, "do_normalize": False, "resample": 0}  # where only the shapes are wanted
 _TOKENS_AROUND_IMAGE = 16  # at least as many as a chat template puts around a placeholder
@@ -84,7 +86,7 @@ class Processor:
     def token_bound(self, size: Size) -> int:
         if merge := getattr(self._images, "merge_size", None):
             try:
-                return int(self._images.get_number_of_image_patches(*size[::-1], {})) // merge**2 + _TOKENS_AROUND_IMAGE
+                return int(self._images.get_number_of_image_patches(*size[::-1], {}) // merge**2) + _TOKENS_AROUND_IMAGE
             except ValueError as error:
                 raise _unusable(size, error) from None
         if getattr(self._images, "do_image_splitting", False) and self._images.do_resize:
@@ -141,7 +143,7 @@ class Processor:
         if not find_spec("PIL"):
             raise InputError(f"A model's image processor needs Pillow. {install_advice('vision')}")
         with reading(self._location.name, "image processor"):
-            return transformers.AutoImageProcessor.from_pretrained(
+            return _image_processor_class(self._config.model_type).from_pretrained(
                 self._location.name,
                 revision=self._location.revision or "main",
                 trust_remote_code=self._settings.trust_remote_code,
@@ -196,6 +198,14 @@ class Processor:
         except Exception as error:  # transformers and the hub's validators raise types of their own
             cause = " ".join(str(error).split())[:300]
             raise InputError(f"model.processor_args: the image processor fails with {arguments}: {cause}") from error
+
+
+def _image_processor_class(model_type: str) -> Any:
+    """By module, because in transformers 5.17 these top-level names ask for torchvision, which they do not need."""
+    if model_type in _PILLOW_CLASSES and not find_spec("torchvision"):
+        module = import_module(f"transformers.models.{model_type}.image_processing_pil_{model_type}")
+        return getattr(module, _PILLOW_CLASSES[model_type])
+    return import_module("transformers.models.auto.image_processing_auto").AutoImageProcessor
 
 
 def _has_one_size(images: Any) -> bool:

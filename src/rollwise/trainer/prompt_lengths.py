@@ -28,8 +28,9 @@ def context_of(model_config: PreTrainedConfig) -> int | None:
 def image_bounds(prompts: PromptSet, chat: Chat) -> Indexes:
     """`[prompts]`: an upper bound on the tokens of each prompt's images."""
     bounds = np.zeros(len(prompts), np.int64)
-    if processor := chat.processor:
-        bound = cache(processor.token_bound)
+    if prompts.has_images and chat.processor:
+        bound = cache(chat.processor.token_bound)
+        bound((64, 64))  # a processor that fails to load is not the fault of a row
         for index, sizes in prompts.image_sizes():
             try:
                 bounds[index] = sum(map(bound, sizes))

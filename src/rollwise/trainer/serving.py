@@ -23,10 +23,11 @@ from rollwise.models import loading
 from rollwise.models.compute_config import DTYPES, ComputeConfig
 from rollwise.models.distribution import Distribution
 from rollwise.models.fast_path import choose_path
-from rollwise.models.memory_plan import ModelShape, plan_memory, usable_memory
+from rollwise.models.memory_plan import plan_memory, usable_memory
 from rollwise.models.network import Network
 from rollwise.models.policy import Policy
 from rollwise.models.processor import load_chat
+from rollwise.models.shape import ModelShape
 from rollwise.models.sources import Location, as_named_by, find_source, run_at
 from rollwise.records.reading import Run
 from rollwise.rollout.endpoint.server import Endpoint

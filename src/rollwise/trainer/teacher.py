@@ -17,7 +17,7 @@ from rollwise.episodes import Prompt
 from rollwise.errors import InputError
 from rollwise.learner.protocol import Learner
 from rollwise.models import loading
-from rollwise.models.memory_plan import ModelShape
+from rollwise.models.shape import ModelShape
 from rollwise.models.sources import resolved
 from rollwise.rollout.distillation import Distiller
 from rollwise.samplers.vllm.teacher import VllmTeacher
