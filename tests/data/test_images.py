@@ -138,7 +138,7 @@ def test_an_image_that_goes_missing_later_names_its_row(see, tmp_path):
 
 def test_without_pillow_it_says_what_to_install(see, monkeypatch):
     monkeypatch.setattr("rollwise.data.row_images.find_spec", lambda _: None)
-    with pytest.raises(InputError, match=r"rollwise\[vision\]"):
+    with pytest.raises(InputError, match=r'^set/rows.jsonl has images, .*rollwise\[vision\]"$'):
         see({"prompt": "What?", "image": "0.png"}, bad_rows="drop")
 
 

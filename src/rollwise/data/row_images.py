@@ -142,7 +142,7 @@ class RowImages:
         first = next((cell for row in rows for name in self._named for cell in image_cells(row[name])), None)
         try:
             return bool(self._checked(first))
-        except (ValueError, InputError):
+        except ValueError:
             return False
 
 

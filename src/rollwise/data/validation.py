@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from rollwise.data.content import ROLES, PromptTemplate, field_text, read_answer, read_content
 from rollwise.data.rows import TOO_LARGE, Column, Rows
+from rollwise.errors import InputError
 from rollwise.images import IMAGES
 
 BYTES_PER_MESSAGE = 64  # an upper bound on what a chat template adds
@@ -72,6 +73,8 @@ def validate(
                 if has_prompt[index] and (image_hash := check_images(index)):
                     hashes[index] ^= np.uint64(image_hash)
                     image_digest.update(b"%d:%d," % (index, image_hash))
+            except InputError:  # about the installation or the model, and not the row
+                raise
             except ValueError as error:
                 rows.log.bad_row(rows.place(index), str(error))
                 has_prompt[index] = False
