@@ -2,7 +2,6 @@
 
 import peft
 import pytest
-import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rollwise.errors import InputError

@@ -146,8 +146,12 @@ class FrozenAdapter:
                 owner["default"] = linear
 
 
-def store_frozen_in_bfloat16(network: Network) -> None:
-    """Halves the memory of frozen matrices that are exact in bfloat16. Fused layers upcast them on use."""
+def store_frozen_in_bfloat16(network: Network) -> int:
+    """Halves the memory of frozen matrices that are exact in bfloat16. Fused layers upcast them on use.
+
+    Returns the bytes saved.
+    """
+    saved = 0
     for name, weight in network.model.get_decoder().layers.named_parameters() if network.fused else ():
         if (
             weight.ndim >= 2
@@ -155,8 +159,10 @@ def store_frozen_in_bfloat16(network: Network) -> None:
             and ".lora_" not in name
             and (halved := weight.detach().bfloat16()).to(weight.dtype).equal(weight)
         ):
+            saved += weight.nbytes - halved.nbytes
             weight.data = halved
     trim_heap()
+    return saved
 
 
 def adapted_layers(model: Model) -> dict[Tensor, Any]:

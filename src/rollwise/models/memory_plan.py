@@ -25,7 +25,7 @@ NF4_BYTES = 0.5 + 4 / 64  # for a weight, with its share of a block's float32 sc
 
 # Parts of the estimate, under the names that a refusal shows.
 SAMPLER_COPY, KV_CACHE, REFERENCE = "the sampler's copy", "the KV cache", "the reference"
-TEACHER = "the teacher"
+TEACHER, LOGITS = "the teacher", "logits"
 GRADIENTS, SNAPSHOT, ACTIVATIONS = "gradients", "the copy for update_norm", "activations"
 
 
@@ -40,6 +40,7 @@ class MemoryPlan:
     keep_finished: bool = False  # the KV cache keeps finished requests, which an agent's next call extends
     keep_rounded: bool = False  # the trained weights are rounded once for an optimizer step, and not at each use
     share_base: bool = False  # with LoRA, the sampler reads the learner's frozen weights, and has no copy
+    peak_bytes: int | None = None  # an estimate, for training in one process
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ def resident_bytes(
         "weights": share * ((shape.weights - quantized) * stored_itemsize + quantized * NF4_BYTES),
         SAMPLER_COPY: device.samplers * copied * itemsize * (not quantized),
         "a dequantised layer": shape.largest_layer * itemsize * bool(quantized),
-        "logits": 4 * min(logits, 4096 * shape.vocab_size * max(device.learners, device.samplers)),
+        LOGITS: 4 * min(logits, 4096 * shape.vocab_size * max(device.learners, device.samplers)),
     }
     if sharded:  # FSDP's all-gather buffers and copies, the prefetched layer, and gradients before reduce-scatter
         scattered = 4 * (learns and not lora)

@@ -1,5 +1,8 @@
 """Builds the learner and the native sampler in this process."""
 
+from dataclasses import replace
+
+import psutil
 import torch
 
 from rollwise.config.schema import Config
@@ -16,13 +19,15 @@ from rollwise.models.shape import ModelShape
 from rollwise.samplers.native.engine import NativeSampler
 from rollwise.samplers.native.inference_model import InferenceModel, SharedModel
 from rollwise.trainer.logger import ProgressLogger
+from rollwise.trainer.peak_memory import peak_bytes
 from rollwise.trainer.task import Task
 
 
 def load_engines(
     config: Config, task: Task, shape: ModelShape, compute: ComputeConfig, logger: ProgressLogger, learns: bool
 ) -> Engines:
-    memory = usable_memory(compute.device)
+    memory, on_cpu = usable_memory(compute.device), compute.device == "cpu"
+    already = psutil.Process().memory_info().rss if on_cpu else torch.cuda.memory_allocated(compute.device)
     memory_plan = plan_memory(shape, config, compute, task.longest, memory, learns)
     check_host_memory(shape, config, compute, learns, logger.notice)
     # Weights that are trained stay in float32, whatever they are computed in.
@@ -33,9 +38,12 @@ def load_engines(
     if config.model.quantization:
         require_usable(network, str(config.model.name))
     if fallback:  # the slower paths need more memory
-        memory_plan = plan_memory(shape.with_fallback(fallback), config, compute, task.longest, memory, learns)
-    if config.model.lora and compute.dtype == "float32":
-        store_frozen_in_bfloat16(network)
+        shape = shape.with_fallback(fallback)
+        memory_plan = plan_memory(shape, config, compute, task.longest, memory, learns)
+    saved = store_frozen_in_bfloat16(network) if config.model.lora and compute.dtype == "float32" else 0
+    if learns:
+        peak = peak_bytes(shape, config, compute, memory_plan, task.longest) - saved + already
+        memory_plan = replace(memory_plan, peak_bytes=peak)
     samples = config.sampling.engine == "native" and task.samples
     inference_model: InferenceModel | SharedModel | None = None
     if samples and not memory_plan.share_base:
