@@ -119,6 +119,14 @@ def test_settings_that_contradict_the_adapter_are_refused(tiny, tmp_path, lora, 
     assert_close(logits(go_on(adapter, rank=4, alpha=8, targets=["down_proj", "q_proj"])), logits(load(adapter)))
 
 
+def test_an_adapter_with_a_weight_that_has_no_place_is_not_merged(tiny, tmp_path):
+    weights = load_file(file := Path(save_adapter(tiny, tmp_path), "adapter_model.safetensors"))
+    name, weight = next(iter(weights.items()))
+    save_file(weights | {name.replace("layers.0", "layers.99"): weight.clone()}, file)
+    with pytest.raises(InputError, match=r"layers\.99"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize("start", [load, go_on])
 def test_an_adapter_that_lacks_a_weight_is_refused(tiny, tmp_path, start):
     weights = load_file(file := Path(save_adapter(tiny, tmp_path), "adapter_model.safetensors"))

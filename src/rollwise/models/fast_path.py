@@ -48,6 +48,8 @@ class _WindowRecorder(TreeAttention):
 
 def choose_path(model: Model) -> tuple[Network, Fallback | None]:
     """Puts the model on the fastest path that reproduces transformers' logits."""
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # older transformers chooses SDPA, which silently drops the soft cap
     plain_attention = model.config._attn_implementation
     fallback = fallback_from_config(model)
     if fallback is None and (family := decoder_of(model.config)):

@@ -1,6 +1,7 @@
 """A peft adapter that a run starts from: merged into its base, or checked so that it can go on training."""
 
 import dataclasses
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterable
@@ -108,9 +109,24 @@ def vocab_size(adapter: Location) -> int | None:
         return next((int(stored.get_slice(name).get_shape()[0]) for name in names), None)
 
 
-def merge_into(model: Any, adapter: Location) -> Any:
+def _load_strictly(model: Any, adapter: Location, config: Any, key_mapping: dict[str, str] | None) -> Any:
+    """Refuses an adapter that lacks a weight, or has one that the model has no place for."""
     import peft
 
+    load = peft.PeftModel.from_pretrained
+    options: dict[str, Any] = {"key_mapping": key_mapping, "revision": adapter.revision, "torch_device": "cpu"}
+    if "strict_adapter_check" in inspect.signature(load).parameters:
+        return load(model, adapter.name, config=config, strict_adapter_check="error", **options)
+    # Older peft only warns of a missing weight, and reports a spare one only when it loads into an existing adapter.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*Found missing adapter keys")
+        adapted = load(model, adapter.name, config=config, **options)
+    if spare := adapted.load_adapter(adapter.name, "default", **options).unexpected_keys:
+        raise ValueError(f"the model has no place for {spare[0]}")
+    return adapted
+
+
+def merge_into(model: Any, adapter: Location) -> Any:
     if size := vocab_size(adapter):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)  # every rank must get the same new rows
@@ -120,15 +136,7 @@ def merge_into(model: Any, adapter: Location) -> Any:
     with reading(adapter.name, "adapter"), torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|tied|untied)")  # dealt with below
         config, key_mapping = _config_for(adapter, model)
-        adapted = peft.PeftModel.from_pretrained(
-            model,
-            adapter.name,
-            config=config,
-            key_mapping=key_mapping,
-            revision=adapter.revision,
-            torch_device="cpu",
-            strict_adapter_check="error",
-        )
+        adapted = _load_strictly(model, adapter, config, key_mapping)
         if tied:  # or an adapter on either the head or the embedding would be merged into both
             head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model = adapted.merge_and_unload(safe_merge=True)
