@@ -3,7 +3,7 @@ LOWEST ?= .venv-lowest
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-outer test-inner test-lowest lint bench lab check-install
+.PHONY: quickstart test test-outer test-inner test-lowest lint bench gpu-check lab check-install
 
 quickstart: .venv/installed
 	$(BIN)/rollwise train quickstart $(ARGS)
@@ -24,8 +24,8 @@ test-outer:
 test-inner:
 	$(BIN)/pytest $(addprefix --ignore=,$(OUTER_TESTS))
 
-CORE_TESTS := tests/test_parity.py tests/models tests/kernels tests/learner tests/samplers/native tests/chat \
-	tests/user_code tests/trainer/test_loop.py tests/trainer/test_resuming.py
+CORE_TESTS := tests/test_parity.py tests/families tests/models tests/kernels tests/learner tests/samplers/native \
+	tests/chat tests/user_code tests/trainer/test_loop.py tests/trainer/test_resuming.py
 
 # PYTHONPATH lets several checkouts share one environment, which takes gigabytes.
 test-lowest:
@@ -40,6 +40,10 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# It installs nothing, so it also runs offline, with the Python of a GPU image if there is no .venv.
+gpu-check:
+	PYTHONPATH="$(CURDIR)/src" $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 lab: .venv/installed-dev
 	$(BIN)/python -m benchmarks.lab $(ARGS)

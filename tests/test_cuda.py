@@ -3,31 +3,33 @@
 import pytest
 import torch
 
-from rollwise.kernels import varlen_attention
+from rollwise.kernels import delta_rule, varlen_attention
 from rollwise.kernels.tree_attention import FlashTreeAttention, MaskedTreeAttention
+from tests.families import test_less_memory, test_vision
 from tests.kernels.test_tree_attention import random_pack
 from tests.runs import train
 from tests.samplers.native.test_prefix_caching import check_logprobs, rig_of, run_agents
 from tests.test_parity import PROMPTS, check
-from tests.tiny import FAMILIES, OTHERS, Rig, assert_close, episode_of, plain_logprobs, plain_model, samples_of
+from tests.tiny import FAMILIES, FUSED, OTHERS, Rig, assert_close, episode_of, plain_logprobs, plain_model, samples_of
+from tests.tiny_vision import VISION_FAMILIES, save_vision_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = torch.device("cuda")
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])
+@pytest.mark.parametrize("family", [*FUSED, *OTHERS])
 def test_logprobs_and_gradients_equal_plain_transformers(model_of, family):
     check(Rig(model_of(family), device="cuda"), plain_model(model_of(family)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FUSED)
 def test_so_do_a_small_cache_recomputed_activations_and_top_p(model_of, family):
     rig = Rig(model_of(family), {"sampling.top_p": 0.8}, device="cuda", cache=150, micro=40, recompute=True)
     check(rig, plain_model(model_of(family)), top_p=0.8)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.3)])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5_text", "lfm2"])
 def test_cache_hits_are_right_and_the_cache_is_in_the_compute_dtype(model_of, family, dtype, tolerance):
     rig = rig_of(model_of(family), dtype=dtype, device="cuda")
     check_logprobs(run_agents(rig, turns=3), plain_model(model_of(family)), tolerance)
@@ -61,7 +63,7 @@ def test_flash_attention_equals_the_masked_calls(window):
 
 
 @pytest.mark.parametrize("lora", [None, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FUSED)
 def test_bfloat16_stays_close(model_of, family, lora):
     settings = {"model.lora": lora, "algorithm.kl_coef": 0.1}
     long = samples_of([episode_of([1, 5, 6], [4 + (index * turn) % 20 for index in range(150)]) for turn in (1, 3, 7)])
@@ -76,6 +78,26 @@ def test_bfloat16_stays_close(model_of, family, lora):
     ended = dict(pair for _ in range(4) for pair in rig.sampler.step())
     rig.sampler.update(rig.learner.weights, 1)  # the unfinished are read again
     assert 0 <= rig.learn(samples_of(list((ended | rig.finish()).values())))["mismatch/kl"] < 0.002
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_images_equal_plain_transformers(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for the tower's patch embedding
+    folder = save_vision_model(tmp_path, family)
+    test_vision.check(test_vision.rig_of(folder, device="cuda"), folder)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text", "gpt_oss"])
+def test_the_sampler_and_the_learner_agree_in_nf4(model_of, tmp_path, family):
+    pytest.importorskip("bitsandbytes")
+    rig = Rig(model_of(family), test_less_memory.NF4, dtype="bfloat16", device="cuda")
+    test_less_memory.after_a_step(rig, tmp_path)
+    assert rig.learn(samples_of(rig.sample(PROMPTS)))["mismatch/kl"] < 0.002
+
+
+def test_flash_linear_attention_agrees_with_torch():
+    pytest.importorskip("fla")
+    assert delta_rule.fla_problem(torch.device("cuda:0"), (16, 128, 128)) is None
 
 
 def test_waits_for_the_gpu_do_not_grow_with_the_episodes(tiny):

@@ -27,9 +27,11 @@ from rollwise.models.distribution import Distribution
 from rollwise.models.memory_plan import MemoryPlan
 from rollwise.samplers.protocol import Request, SamplingParams
 from rollwise.trainer.signals import Interrupt
+from tests.families import test_vision
 from tests.learner.test_gradients import across_sequences, with_token_advantages, within_sequences
 from tests.learner.test_learner import PRESETS, stale_samples
-from tests.tiny import Rig, assert_close, episode_in, make_tokenizer, plain_logprobs, plain_model
+from tests.tiny import Rig, assert_close, episode_in, make_tokenizer, plain_logprobs, plain_model, samples_of
+from tests.tiny_vision import chat_for, save_vision_model
 
 FAST = {"optimizer.lr": 1e-3}
 LORA = {"model.lora.rank": 4, "algorithm.kl_coef": 0.1, "optimizer.lr": 1e-3}  # the third rank has no row of A
@@ -105,6 +107,15 @@ def test_two_ranks_make_the_update_of_one_with_a_users_loss(learners_of, tiny, t
     sharded, rig = learners_of(2, tiny, settings, micro=1, loss=loss)
     assert_same_step(sharded, rig, with_token_advantages(stale_samples(tiny)))
     assert_same_moments(sharded, rig, tmp_path)
+
+
+@pytest.mark.parametrize("settings", [FAST, LORA], ids=["full", "lora"])
+def test_so_do_they_with_linear_attention_experts_and_images_on_one_rank(learners_of, tmp_path, settings):
+    sharded, rig = learners_of(2, save_vision_model(tmp_path, "qwen3_5_moe"), settings | {"optimizer.lr": 1e-5})
+    rig.chat = chat_for(rig.config)
+    assert_same_step(sharded, rig, samples_of(rig.sample([test_vision.PROMPTS[0], "0123456789" * 3])))
+    (tmp_path / "saved").mkdir()
+    assert_same_moments(sharded, rig, tmp_path / "saved")
 
 
 def test_a_users_loss_that_fails_on_one_rank_leaves_them_all_able_to_save(learners_of, tiny, tmp_path):

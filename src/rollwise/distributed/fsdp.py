@@ -23,7 +23,6 @@ from rollwise.models.lazy_model import LazyModel
 from rollwise.models.loading import Model
 from rollwise.models.network import Network
 from rollwise.models.policy import Policy
-from rollwise.models.sources import find_source
 
 
 class _Root(torch.nn.Module):
@@ -53,7 +52,7 @@ class FsdpGroup(DataParallelGroup):
         """Also returns why the model cannot take the fast path, if it cannot."""
         settings = self.config.model
         lazy_model = LazyModel(settings, self.dtype if settings.lora else torch.float32, self.device)
-        policy = Policy(lazy_model.network, settings.lora, self.config.run.seed, find_source(settings))
+        policy = Policy.of(lazy_model.network, self.config)
         self._shard(lazy_model)
         shards = dict(policy.network.model.named_parameters())
         policy.trained = {name: shards[name] for name in policy.trained}

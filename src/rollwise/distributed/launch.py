@@ -23,7 +23,8 @@ from rollwise.distributed.sharded_learner import ShardedLearner
 from rollwise.errors import InputError
 from rollwise.models.compute_config import ComputeConfig
 from rollwise.models.devices import choose_device
-from rollwise.models.memory_plan import GIB, ModelShape, plan_devices, usable_memory
+from rollwise.models.memory_plan import GIB, plan_devices, usable_memory
+from rollwise.models.shape import ModelShape
 from rollwise.models.sources import resolved
 
 ACTOR_BYTES = GIB // 2  # of a process that has imported torch and transformers

@@ -59,7 +59,7 @@ class InflightRequest:
     def completed(self, episode: Episode) -> Episode:
         """The whole episode, from what its sampler returned."""
         if (before := self.resubmitted_prefix) is not None:
-            per_token = ("token_ids", "logprobs", "versions", "sampled")
+            per_token = ("token_ids", "logprobs", "versions", "sampled", "routes")
             joined = {name: getattr(before, name) + getattr(episode, name) for name in per_token}
             episode = replace(episode, prompt_ids=before.prompt_ids, **joined)
         self.so_far = episode

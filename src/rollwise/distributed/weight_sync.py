@@ -14,7 +14,7 @@ from torch.func import functional_call
 from rollwise.distributed.shard_rounding import round_shard
 from rollwise.kernels.stochastic_rounding import stochastic_round
 from rollwise.learner.data_parallel import DataParallelGroup
-from rollwise.models.lora import base_model_name, merged_weight
+from rollwise.models.lora import adapted_layers, base_model_name, merged_weight
 from rollwise.models.policy import Policy
 
 GatheredWeights = Iterator[tuple[list[str], Tensor]]  # a tied weight has several names
@@ -23,14 +23,14 @@ GatheredWeights = Iterator[tuple[list[str], Tensor]]  # a tied weight has severa
 def gather_weights(policy: Policy, dtype: torch.dtype) -> GatheredWeights:
     """With any adapter merged in, under the plain model's names. Every rank must exhaust the iterator."""
     model = policy.network.model
+    adapted = adapted_layers(model)
     names: dict[Tensor, list[str]] = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
         if policy.adapter is None or name not in policy.trained:
             names.setdefault(weight, []).append(name)
     for weight, own in names.items():
-        if own[0].endswith(".base_layer.weight"):
-            adapted = model.get_submodule(own[0].removesuffix(".base_layer.weight"))
-            whole = stochastic_round(_merged(adapted), dtype)
+        if weight in adapted:
+            whole = stochastic_round(_merged(adapted[weight]), dtype)
         else:
             whole = _full_tensor(_rounded(weight, dtype))
         yield [base_model_name(name) for name in own], whole

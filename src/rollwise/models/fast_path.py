@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from transformers.utils import logging
 
 from rollwise.kernels.attention import ATTN_IMPLEMENTATION
 from rollwise.kernels.packing import Pack, pack
@@ -115,8 +116,20 @@ def _tolerance(model: Model) -> float:
     return max(TOLERANCE[model.dtype], TOLERANCE_PER_MATMUL_ERROR * matmul_error)
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers warns that its own linear attention is slow, though only this check runs it."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
 @torch.no_grad()
 @_without_tf32()
+@_quietly()
 def _problem_of(attempt: Callable[..., str | None], *arguments: object) -> str | None:
     try:
         return attempt(*arguments)

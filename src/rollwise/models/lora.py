@@ -18,6 +18,7 @@ from rollwise.models.families import decoder_of, vision_of
 from rollwise.models.loading import Model
 from rollwise.models.network import Network
 from rollwise.models.sources import Location, ModelSource, reading
+from rollwise.models.vision import vision_tower
 
 Adapter = Any  # a peft.PeftModel; peft is imported only by runs that use it
 
@@ -106,6 +107,9 @@ def _load_continued(model: Model, adapter: Location, settings: Lora, linear_laye
     """On the meta device, this only checks that the adapter fits."""
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     adapted = {base_model_name(name).partition(".lora_")[0] for name in trained}
+    # Adapters in a vision tower are applied and saved again, but get no gradient.
+    tower = {module for part in vision_tower(model) for module in part.modules()} if vision_of(model.config) else set()
+    adapted = {name for name in adapted if model.get_submodule(name) not in tower}
     if others := adapted - set(linear_layers):
         raise saved_adapter.cannot_continue(adapter, f"it adapts {min(others)}, which is not an inner linear layer")
     if not isinstance(settings.targets, str) and _matching(linear_layers, settings.targets) != adapted:

@@ -7,6 +7,7 @@ import torch
 
 from rollwise.config.schema import Config
 from rollwise.distributed.engines import Engines
+from rollwise.errors import InputError
 from rollwise.learner.learner import PolicyLearner
 from rollwise.models import loading
 from rollwise.models.compute_config import DTYPES, ComputeConfig
@@ -37,6 +38,11 @@ def load_engines(
     )
     if config.model.quantization:
         require_usable(network, str(config.model.name))
+    if fallback and (task.train.has_images or (task.held_out and task.held_out.has_images)):
+        raise InputError(f"Images need fused layers, but {config.model.name} runs on {fallback}.")
+    for advice in {block.advice(network.device, DTYPES[compute.dtype]) for block in network.blocks}:
+        if advice:
+            logger.notice(advice)
     if fallback:  # the slower paths need more memory
         shape = shape.with_fallback(fallback)
         memory_plan = plan_memory(shape, config, compute, task.longest, memory, learns)

@@ -63,6 +63,10 @@ class Block(ABC):
     @abstractmethod
     def footprint(self) -> Footprint: ...
 
+    def advice(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """A notice, if it could be quicker on this device."""
+        return None
+
 
 @dataclass(frozen=True)
 class Norm:

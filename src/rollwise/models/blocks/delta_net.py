@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from rollwise.kernels.delta_rule import DeltaInputs
+from rollwise.kernels.delta_rule import DeltaInputs, fla_problem
 from rollwise.kernels.fused_ops import rms_norm, swiglu
 from rollwise.kernels.projections import TrainableProjection
 from rollwise.kernels.recurrence import Recurrence
@@ -57,6 +57,12 @@ class GatedDeltaNet(Block):
         out = recur.delta_rule(DeltaInputs(query * key_dim**-0.5, key, value, log_decay, beta.sigmoid()))
         out = rms_norm(out.reshape(-1, value_dim), scale, module.layer_norm_epsilon, dtype)
         return swiglu(gate, out.view(tokens, -1))
+
+    def advice(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        state_shape = self.module.num_v_heads, self.module.head_k_dim, self.module.head_v_dim
+        if device.type != "cuda" or dtype != torch.bfloat16 or not (problem := fla_problem(device, state_shape)):
+            return None
+        return f"Linear attention runs in torch, and not with the quicker flash-linear-attention, as {problem}."
 
     def footprint(self) -> Footprint:
         module = self.module

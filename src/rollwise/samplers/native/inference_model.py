@@ -134,7 +134,9 @@ class SharedModel:
 
     def __init__(self, policy: Policy, compute: ComputeConfig) -> None:
         self.network, self.dtype = policy.network.frozen_view(), DTYPES[compute.dtype]
-        self.adapter = {name: self.network.model.get_parameter(name) for name in policy.trained}
+        own = set(self.network.own_weights())
+        weights = self.network.model.named_parameters()
+        self.adapter = {name: weight for name, weight in weights if name in policy.trained and weight in own}
         for weight in self.adapter.values():
             weight.data = stochastic_round(weight, self.dtype).clone()
         for block in self.network.blocks:
@@ -148,7 +150,8 @@ class SharedModel:
     def update(self, weights: Weights) -> None:
         assert isinstance(weights, LocalWeights)
         for name, weight in weights.adapter():
-            stochastic_round(weight, self.dtype, out=self.adapter[name].data)
+            if name in self.adapter:
+                stochastic_round(weight, self.dtype, out=self.adapter[name].data)
 
 
 def _skip(_: Tensor) -> None:
