@@ -42,7 +42,17 @@ def check_stage(
                 f"model.name: {source.base.name} has changed since the adapter {source.continued.name} was trained "
                 f"on it. Restore it, or set model.name={stage.paths.model}, which has the adapter merged in."
             )
+        if stage and stage.config.model.quantization != config.model.quantization:
+            notify(
+                f"The adapter {source.continued.name} was trained with model.quantization="
+                f"{stage.config.model.quantization or 'null'}, so with this run's setting it starts as another policy."
+            )
         own = saved_adapter.read_config(source.continued)
+        if config.sampling.engine == "vllm" and own.target_parameters:
+            raise InputError(
+                f"sampling.engine: {source.continued.name} adapts experts, which rollwise does not send to vLLM. "
+                "Set sampling.engine=native, or remove model.lora to merge it."
+            )
         if config.sampling.engine == "vllm" and (own.rank_pattern or own.alpha_pattern):
             raise InputError(
                 f"sampling.engine: vLLM scales all of an adapter's layers alike, and {source.continued.name} has a "
