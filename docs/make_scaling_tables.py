@@ -11,7 +11,8 @@ from rollwise.errors import InputError
 from rollwise.models.compute_config import ComputeConfig
 from rollwise.models.loading import load_meta_model
 from rollwise.models.lora import add_adapter
-from rollwise.models.memory_plan import GIB, DeviceBudget, ModelShape, plan_devices, resident_bytes
+from rollwise.models.memory_plan import GIB, DeviceBudget, plan_devices, resident_bytes
+from rollwise.models.shape import ModelShape
 
 PAGE = Path(__file__).with_name("scaling.md")
 START, END = "<!-- calculated -->\n", "<!-- end -->\n"
