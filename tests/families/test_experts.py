@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from rollwise.kernels import experts
 from rollwise.models.blocks.experts import _hash_of_sets
+from rollwise.models.lora import store_frozen_in_bfloat16
 from tests.runs import train
 from tests.test_parity import PROMPTS, check, disturbed
 from tests.tiny import Rig, plain_model, samples_of
@@ -18,13 +19,14 @@ from tests.tiny import Rig, plain_model, samples_of
     [("qwen3_moe", {"rank": 4}), ("qwen3_5_moe_text", {"rank": 3}), ("gpt_oss", {"rank": 4, "targets": ["experts"]})],
 )
 def test_adapters_on_experts_equal_plain_peft(model_of, tmp_path, family, lora):
-    folder = disturbed(model_of(family), tmp_path / "base")
+    folder = disturbed(model_of(family), tmp_path / "base", torch.bfloat16)
     rig = Rig(folder, {"model.lora": lora, "optimizer.lr": 3e-3})
+    assert store_frozen_in_bfloat16(rig.network)
     assert sum(".experts." in name for name in rig.policy.trained) == 4 * len(rig.network.model.model.layers)
     rig.learn(samples_of(rig.sample(PROMPTS)))
     rig.sampler.update(rig.learner.weights, 1)
     rig.learner.save_adapter(tmp_path / "adapter")
-    adapted = peft.PeftModel.from_pretrained(plain_model(folder), tmp_path / "adapter", is_trainable=True)
+    adapted = peft.PeftModel.from_pretrained(plain_model(folder).float(), tmp_path / "adapter", is_trainable=True)
     check(rig, adapted.get_base_model())
     check(
         Rig(str(tmp_path / "adapter"), {"model.lora": True}),

@@ -55,6 +55,11 @@ def unwrapped(experts: Any) -> Any:
     return experts.get_base_layer() if hasattr(experts, "base_layer") else experts
 
 
+def by_expert(lora_a: Tensor, lora_b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """From peft's A [experts * rank, in] and B [out, rank * experts], to [experts, rank, in or out]."""
+    return lora_a.unflatten(0, (experts, -1)), lora_b.unflatten(1, (-1, experts)).permute(2, 1, 0).contiguous()
+
+
 @dataclass(frozen=True)
 class ExpertProjection:
     """One weight of `parent.experts`. It is looked up at each call, since peft and FSDP replace it."""
@@ -82,7 +87,7 @@ class _ExpertWeights:
     weight: Tensor
     inputs_first: bool
     ends: Tensor
-    adapter: tuple[Tensor, Tensor, float] | None  # peft's A [experts * rank, in] and B [out, rank * experts]
+    adapter: tuple[Tensor, Tensor, float] | None  # LoRA's A, B and scaling
 
     @property
     def trainable_weight(self) -> Tensor:
@@ -117,8 +122,5 @@ class _ExpertWeights:
         return weight if self.inputs_first else weight.mT
 
     def _factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """[experts, rank, in] and [experts, rank, out]."""
         assert self.adapter is not None
-        lora_a, lora_b = (cast_weight(each, dtype) for each in self.adapter[:2])
-        experts = len(self.weight)
-        return lora_a.unflatten(0, (experts, -1)), lora_b.unflatten(1, (-1, experts)).permute(2, 1, 0).contiguous()
+        return by_expert(cast_weight(self.adapter[0], dtype), cast_weight(self.adapter[1], dtype), len(self.weight))

@@ -10,6 +10,7 @@ from torch import Tensor
 from rollwise.config.schema import Lora
 from rollwise.errors import InputError
 from rollwise.kernels.cpu_memory import trim_heap
+from rollwise.kernels.experts import by_expert
 from rollwise.kernels.nf4 import is_quantized
 from rollwise.kernels.stochastic_rounding import cast_weight, stochastic_round
 from rollwise.models import saved_adapter
@@ -183,8 +184,17 @@ def _adapted_weight(layer: Any) -> Tensor:
 def merged_weight(layer: Any) -> Tensor:
     """An adapted layer's weight with its adapter added, in float32."""
     weight = _adapted_weight(layer)
-    merged: Tensor = layer.get_delta_weight("default").float()
+    merged: Tensor = (
+        _experts_delta(layer, len(weight)) if weight.ndim == 3 else layer.get_delta_weight("default").float()
+    )
     return merged.add_(cast_weight(weight, torch.float32) if is_quantized(weight) else weight)
+
+
+def _experts_delta(layer: Any, experts: int) -> Tensor:
+    """peft's own would round it to the dtype that the frozen weight is stored in."""
+    lora_a, lora_b = by_expert(layer.lora_A["default"].weight, layer.lora_B["default"].weight, experts)
+    delta = lora_a.mT @ lora_b if getattr(layer.get_base_layer(), "is_transposed", False) else lora_b.mT @ lora_a
+    return delta.mul_(layer.scaling["default"])
 
 
 def base_model_name(name: str) -> str:
