@@ -1,5 +1,6 @@
 """Whole runs of every family that has more than dense attention, and the names that their weights are saved under."""
 
+from functools import partial
 from statistics import fmean
 
 import peft
@@ -16,7 +17,7 @@ from tests.test_parity import PROMPTS
 from tests.tiny import HYBRIDS, MIXTURES, Rig, assert_close, samples_of
 from tests.tiny_vision import VISION_FAMILIES, picture, save_vision_model
 
-QUICK = {"sampling.truncated": "keep", "sampling.max_new_tokens": 6, "sampling.group_size": 8, "optimizer.lr": 5e-3}
+QUICK = {"sampling.truncated": "keep", "sampling.max_new_tokens": 3, "sampling.group_size": 48, "optimizer.lr": 1e-2}
 PICTURES = [row | {"image": picture(index, 16)} for index, row in enumerate(ROWS[:6])]
 IDS = torch.tensor([[1, 5, 6, 7]])
 
@@ -25,7 +26,8 @@ IDS = torch.tensor([[1, 5, 6, 7]])
 def test_a_run_learns_resumes_and_reloads(model_of, tmp_path, monkeypatch, family):
     monkeypatch.setattr("rollwise.trainer.training._write_report", lambda *_: None)
     sees = family in VISION_FAMILIES
-    base, rows = (save_vision_model(tmp_path / "base", family), PICTURES) if sees else (model_of(family), ROWS)
+    make, rows = (partial(save_vision_model, tmp_path / "base"), PICTURES) if sees else (model_of, ROWS)
+    base = make(family, initializer_range=0.02)  # the usual start; the parity tests' wider one learns slowly
     straight = train(base, tmp_path / "straight", QUICK | {"run.steps": 8, "run.checkpoint_every": 7}, rows=rows)
     scores = [row["score/generated"] for row in straight.metrics]
     assert fmean(scores[-2:]) > fmean(scores[:2]) + 0.2
