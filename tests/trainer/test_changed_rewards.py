@@ -4,6 +4,7 @@ import pytest
 
 import rollwise
 from rollwise.rewards.built_in import Choice
+from rollwise.user_code import fingerprint
 from tests.runs import ROWS, SMALL, digits, train
 
 SCALE = {"digits": 1}
@@ -53,3 +54,15 @@ def test_a_probe_of_a_broken_reward_ends_with_its_error(tiny, monkeypatch):
     monkeypatch.setattr("rollwise.rollout.generator.MAX_OUTAGE_AT_START_S", 0)
     with pytest.raises(rollwise.RunError, match="ZeroDivisionError"):
         rollwise.probe(tiny, ROWS, [lambda completions: 1 / 0], SMALL)
+
+
+def test_code_that_cannot_be_compared_under_another_python_is_named(tiny, tmp_path, monkeypatch, capsys):
+    def without_source(scale):
+        scope = {"__name__": "__main__", "digits": digits}
+        exec(f"def typed(completions): return [{scale} * each for each in digits(completions)]", scope)
+        return scope["typed"]
+
+    first = train(tiny, tmp_path, {"run.steps": 1}, [without_source(1)])
+    monkeypatch.setattr(fingerprint, "PYTHON", "4.0")
+    assert train(tiny, tmp_path, {"run.steps": 1}, [without_source(2)]) == first
+    assert "an edit to typed cannot be noticed" in capsys.readouterr().err

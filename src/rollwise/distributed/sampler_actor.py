@@ -5,7 +5,6 @@ from typing import cast
 
 import torch
 
-from rollwise.chat.template import Chat
 from rollwise.config.schema import DataSettings, ModelSettings
 from rollwise.distributed.actors import BaseActor
 from rollwise.distributed.weight_sync import Buckets
@@ -14,6 +13,7 @@ from rollwise.models import loading
 from rollwise.models.compute_config import DTYPES, ComputeConfig
 from rollwise.models.lazy_model import LazyModel
 from rollwise.models.memory_plan import MemoryPlan
+from rollwise.models.processor import load_chat
 from rollwise.models.weights import Weights
 from rollwise.samplers.native.engine import NativeSampler
 from rollwise.samplers.native.inference_model import InferenceModel
@@ -31,8 +31,7 @@ class SamplerActor(BaseActor):
         """It has no weights until `update`. The chat template in `data` says where turns and reasoning end."""
         self._set_num_threads()
         network = LazyModel(settings, DTYPES[compute.dtype], torch.device(compute.device)).network
-        tokenizer = loading.load_tokenizer(settings)
-        chat = Chat(tokenizer, data, loading.end_tokens(settings, loading.load_config(settings), tokenizer))
+        chat = load_chat(settings, data, loading.load_config(settings))
         compute = compute.for_this_machine()
         self.sampler = NativeSampler.from_plan(InferenceModel(network, compute), chat, memory_plan)
         self.requests: dict[int, Request] = {}

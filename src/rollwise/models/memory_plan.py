@@ -160,13 +160,12 @@ def plan_memory(
     longest: int,
     memory: int,
     learns: bool,
-    can_share: bool = True,
 ) -> MemoryPlan:
     """For one process. `longest` is the most tokens in a prompt and its answer. `learns` is False in evaluation."""
     samples_here = config.sampling.engine == "native" and config.cluster.samplers > 0
     device = DeviceBudget(memory, learners=1, samplers=int(samples_here))
     plan = partial(plan_devices, shape, config, compute, longest, [device], learns)
-    if not (config.model.lora and samples_here and can_share):
+    if not (config.model.lora and samples_here):
         return plan()
     if not config.model.quantization:
         with suppress(InputError):  # a merged copy is quicker, if it leaves room to sample a group

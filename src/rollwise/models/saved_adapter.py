@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from rollwise.config.schema import Lora
 from rollwise.errors import InputError
+from rollwise.models.families import vision_of
 from rollwise.models.sources import ADAPTER_CONFIG, Location, reading
 from rollwise.models.weight_names import TEXT_ONLY, WHOLE, text_only_name
 
@@ -85,9 +86,15 @@ def _rename_targets(config: Any, rename: Callable[[str], str]) -> None:
             setattr(config, field, type(targets)(map(rename, targets)))
 
 
+def has_text_only_class(model_config: Any) -> bool:
+    """Whether `AutoModelForCausalLM` would load this model without its vision tower."""
+    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_config.model_type, "")
+    return vision_of(model_config) is not None and name.endswith("ForCausalLM")
+
+
 def rename_for_causal_lm(folder: Path, model_config: Any) -> None:
-    """Rewrites an adapter that saw no images for `AutoModelForCausalLM`, if that loads only the language model."""
-    if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_config.model_type, "").endswith("ForCausalLM"):
+    """Rewrites an adapter that saw no images for `AutoModelForCausalLM`, if the names differ there."""
+    if has_text_only_class(model_config):
         weights = {text_only_name(name): each for name, each in load_file(folder / WEIGHTS_FILE).items()}
         (folder / WEIGHTS_FILE).write_bytes(save(weights, metadata={"format": "pt"}))
         config = read_config(Location(str(folder)))

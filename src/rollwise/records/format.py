@@ -25,6 +25,7 @@ class Header(TypedDict):
     model_step: NotRequired[int | None]  # the step that model/ holds, if the run has not trained since
     starting_weights: NotRequired[dict[str, str]]  # fingerprints of model.name's `base` and `adapter`
     teacher_weights: NotRequired[str | None]  # the fingerprint of a teacher.name other than self
+    images: NotRequired[bool]  # the training prompts have some
     plan: dict[str, Any]  # what was chosen for the machine: device, dtype, kernels and sizes
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from rich.filesize import decimal
 from transformers import PreTrainedConfig
 
-from rollwise.config.schema import ModelSettings
+from rollwise.config.schema import Config, ModelSettings
 from rollwise.errors import InputError
 from rollwise.learner import checkpoints
 from rollwise.models import loading
@@ -20,6 +20,7 @@ from rollwise.models.network import Network
 from rollwise.models.policy import Policy
 from rollwise.models.processor import PROCESSOR_FILES, load_chat
 from rollwise.models.rounding import Rounding
+from rollwise.models.saved_adapter import has_text_only_class, rename_for_causal_lm
 from rollwise.models.sources import as_named_by, find_source
 from rollwise.models.weight_files import write_adapter
 from rollwise.records.files import replacing
@@ -102,7 +103,8 @@ def export_checkpoint(
     else:
         with replacing(out) as partial:
             rounding = _write(run, settings, checkpoint, partial, getattr(torch, dtype), adapter)
-            vision = any((partial / name).exists() for name in PROCESSOR_FILES)
+            text_only = adapter and not run.header.get("images") and has_text_only_class(loading.load_config(settings))
+            vision = any((partial / name).exists() for name in PROCESSOR_FILES) and not text_only
             card = model_card(run, int(checkpoint.name.removeprefix("step-")), dtype, adapter, repository, vision)
             (partial / "README.md").write_text(card, encoding="utf-8")
             files = sorted(str(file.relative_to(partial)) for file in partial.rglob("*") if file.is_file())
@@ -132,7 +134,9 @@ def _write(run: Run, settings: ModelSettings, checkpoint: Path, folder: Path, dt
     config = loading.load_config(settings)
     chat = load_chat(settings, run.config.data, config, date_of(run))
     write = _write_adapter if adapter else _write_model
-    rounding = write(settings, config, run.config.run.seed, checkpoint, folder, dtype)
+    rounding = write(run.config.model_copy(update={"model": settings}), config, checkpoint, folder, dtype)
+    if adapter and not run.header.get("images"):
+        rename_for_causal_lm(folder, config)
     chat.tokenizer.save_pretrained(folder)
     chat.save_end_tokens(folder)
     chat.save_processor(folder)
@@ -140,10 +144,10 @@ def _write(run: Run, settings: ModelSettings, checkpoint: Path, folder: Path, dt
 
 
 def _write_model(
-    settings: ModelSettings, config: PreTrainedConfig, seed: int, checkpoint: Path, folder: Path, dtype: torch.dtype
+    config: Config, model_config: PreTrainedConfig, checkpoint: Path, folder: Path, dtype: torch.dtype
 ) -> str:
-    model = loading.load_weights(settings, config, torch.float32, torch.device("cpu"))
-    policy = Policy(Network(model, fast=False), settings.lora, seed, find_source(settings))
+    model = loading.load_weights(config.model, model_config, torch.float32, torch.device("cpu"))
+    policy = Policy.of(Network(model, fast=False), config)
     rounding = Rounding(dtype, policy.sampling_weights(torch.float32), model.num_parameters())
     checkpoints.load_into(policy.trained, checkpoint, checkpoints.WEIGHTS)
     model = policy.merged_model()
@@ -154,13 +158,13 @@ def _write_model(
 
 
 def _write_adapter(
-    settings: ModelSettings, config: PreTrainedConfig, seed: int, checkpoint: Path, folder: Path, dtype: torch.dtype
+    config: Config, model_config: PreTrainedConfig, checkpoint: Path, folder: Path, dtype: torch.dtype
 ) -> str:
     """Needs none of the base's weights."""
-    model, source = loading.load_meta_model(settings, config), find_source(settings)
+    model, source = loading.load_meta_model(config.model, model_config), find_source(config.model)
     with torch.device("meta"):
-        policy = Policy(Network(model, fast=False), settings.lora, seed, source)
-    weights = {name: torch.empty(each.shape, dtype=torch.float32) for name, each in policy.trained.items()}
+        policy = Policy.of(Network(model, fast=False), config)
+    weights = {name: torch.zeros(each.shape, dtype=torch.float32) for name, each in policy.trained.items()}
     checkpoints.load_into(weights, checkpoint, checkpoints.WEIGHTS)
     count = sum(weight.numel() for weight in weights.values())
     report = Rounding(dtype, policy.starting_adapter.items(), count).apply(weights.items())

@@ -16,7 +16,7 @@ from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.plugins import plugin_names
 from rollwise.trainer.resuming import FIX, date_of, has_trained
 from rollwise.trainer.task import Task, reward_code_names
-from rollwise.user_code.fingerprint import changed_values, code_digest
+from rollwise.user_code.fingerprint import changed_values, code_digest, uncompared_values
 
 _NO_CODE = code_digest([], {})
 _LIBRARIES = ("rollwise", "torch", "transformers", "peft")
@@ -44,6 +44,13 @@ def header_for(earlier: Run | None, job: Job, task: Task, step: int, logger: Pro
         finished = has_model and saved.get("model_step", step) == step == task.config.run.steps
         edited = _edits(saved["code"] != code, saved.get("code_values"), task.reward_values)
         plugin_edits = _edits(saved.get("plugins", _NO_CODE) != plugins, saved.get("plugin_values"), task.plugin_values)
+        uncompared = uncompared_values(saved.get("code_values", {}), task.reward_values)
+        uncompared += uncompared_values(saved.get("plugin_values", {}), task.plugin_values)
+        if uncompared:
+            logger.notice(
+                f"The run may have begun under another version of Python, so an edit to {', '.join(uncompared[:5])} "
+                "cannot be noticed. If you have edited code since, choose another run.dir."
+            )
         if edited or plugin_edits:
             scored_by = "agent or rewards" if config.environment.has_agent else "rewards, tools or environment"
             what = scored_by if edited else "loss, advantage, group filter or callbacks"
@@ -86,6 +93,7 @@ def header_for(earlier: Run | None, job: Job, task: Task, step: int, logger: Pro
         model_step=model_step,
         starting_weights=starting_weights or weights_fingerprint(config.model),
         teacher_weights=teacher_weights,
+        images=task.train.has_images,
         plan={},
     )
 

@@ -23,7 +23,7 @@ from rollwise.models import loading
 from rollwise.models.compute_config import DTYPES, ComputeConfig
 from rollwise.models.distribution import Distribution
 from rollwise.models.fast_path import choose_path
-from rollwise.models.memory_plan import plan_memory, usable_memory
+from rollwise.models.memory_plan import DeviceBudget, plan_devices, usable_memory
 from rollwise.models.network import Network
 from rollwise.models.policy import Policy
 from rollwise.models.processor import load_chat
@@ -134,30 +134,32 @@ def _load_sampler(
     served: _Served, model_config: PreTrainedConfig, chat: Chat, notify: Callable[[str], None]
 ) -> tuple[NativeSampler, int]:
     """The sampler, and the most tokens that a call may have."""
-    config, compute = served.config, compute_for(served.run, served.config)
+    config, compute = served.config, compute_for(served.run, served.config, notify)
     shape = ModelShape.of(loading.load_meta_model(config.model, model_config))
     context = context_of(model_config)
     # Until the sampler has its copy, the loaded weights are held in the compute dtype, as a LoRA run's base is.
-    frozen = config.model_copy(update={"model": config.model.model_copy(update={"lora": Lora()})})
+    frozen = config.model_copy(update={"model": config.model.model_copy(update={"lora": Lora(), "quantization": None})})
     longest = min(filter(None, [context, 2 * config.sampling.max_new_tokens]))
-    cache_tokens = plan_memory(shape, frozen, compute, longest, usable_memory(compute.device), False).cache_tokens
-    if context is not None and cache_tokens < context:
-        notify(f"A call may have {cache_tokens:,} tokens, of the model's {context:,}, as memory holds no more.")
+    device = DeviceBudget(usable_memory(compute.device), learners=1, samplers=1)
+    cache_tokens = plan_devices(shape, frozen, compute, longest, [device], learns=False).cache_tokens
+    most = cache_tokens // 2 if shape.state_bytes else cache_tokens  # a hybrid model's states take the other half
+    if context is not None and most < context:
+        notify(f"A call may have {most:,} tokens, of the model's {context:,}, as memory holds no more.")
 
     network, fallback = choose_path(_load_weights(served, model_config, compute))
     source = served.checkpoint or config.model.name
     notify(f"{source} runs on {compute.device} in {compute.dtype}, on {fallback or 'the fast path'}.")
     sampler = NativeSampler(InferenceModel(network, compute), chat, cache_tokens, keep_finished=True)
-    return sampler, min(cache_tokens, context or cache_tokens)
+    return sampler, min(most, context or most)
 
 
 def _load_weights(served: _Served, model_config: PreTrainedConfig, compute: ComputeConfig) -> loading.Model:
     """In the compute dtype, with any adapter merged in."""
-    settings, dtype, source = served.config.model, DTYPES[compute.dtype], find_source(served.config.model)
+    settings, dtype = served.config.model, DTYPES[compute.dtype]
     if served.checkpoint is None:
         return loading.load_weights(settings, model_config, dtype, torch.device(compute.device))
     model = loading.load_weights(settings, model_config, torch.float32, torch.device("cpu"))
-    policy = Policy(Network(model, fast=False), settings.lora, served.config.run.seed, source)
+    policy = Policy(Network(model, fast=False), settings.lora, served.config.run.seed, find_source(settings))
     checkpoints.load_into(policy.trained, served.checkpoint, checkpoints.WEIGHTS)
     model = policy.merged_model()
     for weight in model.parameters():

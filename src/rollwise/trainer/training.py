@@ -15,6 +15,7 @@ from rollwise.diagnosis.reward_audit.result import Audit
 from rollwise.errors import InputError, InterruptedRunError, RollwiseError
 from rollwise.learner.checkpoints import Position
 from rollwise.models.memory_plan import GIB
+from rollwise.models.saved_adapter import rename_for_causal_lm
 from rollwise.records.files import replacing
 from rollwise.records.format import Header, RunPaths
 from rollwise.records.reading import Run
@@ -99,6 +100,8 @@ def _save_model(task: Task, components: Components, paths: RunPaths) -> None:
     if task.config.model.lora:
         with replacing(paths.adapter) as folder:
             components.learner.save_adapter(folder)
+            if not task.train.has_images:
+                rename_for_causal_lm(folder, task.model_config)
     with replacing(paths.model) as folder:
         components.learner.save_model(folder, task.chat.tokenizer)
         task.chat.save_end_tokens(folder)
