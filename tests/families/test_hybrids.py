@@ -34,15 +34,13 @@ def by_definition(inputs, lengths, initial):
 
 
 @pytest.mark.parametrize("lengths", [[1], [3, 130, 1, 64, 65], [7, 7]])
-def test_the_delta_rule_and_its_gradients_follow_the_definition(lengths):
+def test_the_delta_rule_and_its_gradients_follow_the_definition(lengths, either_kernels):
     inputs, segments = random_inputs(sum(lengths)), Segments(lengths, torch.device("cpu"))
     initial = torch.randn(len(lengths), *inputs.state_shape, generator=torch.Generator().manual_seed(1))
     leaves, results = [each.requires_grad_() for each in (*inputs, initial)], []
     for out, final in (segments(inputs, initial), by_definition(inputs, lengths, initial)):
         results.append([out, final, *torch.autograd.grad(out.sin().sum() + final.sin().sum(), leaves)])
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-3)
-    with torch.no_grad():  # the C kernel
-        torch.testing.assert_close(list(segments(inputs, initial)), results[1][:2], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("fault", "problem"), [(1.0, None), (1.2, "off by"), (None, "failed")])
@@ -76,7 +74,7 @@ def test_flash_linear_attention_is_used_only_if_it_agrees(monkeypatch, fault, pr
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm2"])
-def test_no_state_leaks_in_a_deep_tree_of_long_episodes(model_of, family):
+def test_no_state_leaks_in_a_deep_tree_of_long_episodes(model_of, family, either_kernels):
     numbers, sequences = random.Random(0), []
     for _ in range(9):  # each forks from an earlier one, at any token
         stem = numbers.choice(sequences)[: numbers.choice([0, 1, 2, 5, 6, 70, 200])] if sequences else ()

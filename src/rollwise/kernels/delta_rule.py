@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from rollwise.kernels.cpu.library import call, empty_float32, has_c_kernels
+from rollwise.kernels.cpu import recurrence as c_recurrence
+from rollwise.kernels.cpu.library import has_c_kernels
 
 CHUNK_TOKENS = 64
 MIN_LOG_DECAY = -60.0  # a smaller decay counts as 0, since denormal floats are slow
@@ -45,18 +46,16 @@ class Segments:
 
     def __call__(self, inputs: DeltaInputs, initial: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs [tokens, heads, value_dim], and the final states. States are [segments, *state_shape]."""
-        if has_c_kernels(initial) and not torch.is_grad_enabled():
-            return self.update_(inputs, final := initial.clone(), torch.arange(len(initial))), final
+        if has_c_kernels(initial):
+            out, final = c_recurrence.DeltaRule.apply(self.starts, initial, *inputs)
+            return out, final
         return self.with_fla(inputs, initial) if _uses_fla(inputs) else self.chunked(inputs, initial)
 
     def update_(self, inputs: DeltaInputs, states: Tensor, slots: Tensor) -> Tensor:
         """For inference. Segment i goes on from `states[slots[i]]`, and overwrites it."""
-        if not has_c_kernels(states):
-            out, states[slots] = self(inputs, states[slots])
-            return out
-        out, tensors = empty_float32(*inputs.value.shape), [each.float().contiguous() for each in inputs]
-        sizes = len(slots), inputs.key.shape[1], *inputs.state_shape
-        call("delta_rule", *tensors, out, states, slots, self.starts, *sizes)
+        if has_c_kernels(states):
+            return c_recurrence.delta_rule_(inputs, self.starts, states, slots)
+        out, states[slots] = self(inputs, states[slots])
         return out
 
     def with_fla(self, inputs: DeltaInputs, initial: Tensor) -> tuple[Tensor, Tensor]:

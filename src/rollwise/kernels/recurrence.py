@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rollwise.kernels.cpu import recurrence as c_recurrence
+from rollwise.kernels.cpu.library import has_c_kernels
 from rollwise.kernels.delta_rule import DeltaInputs, Segments
 from rollwise.kernels.packing import Indices, Pack
 
@@ -22,12 +24,15 @@ class Recurrence(Protocol):
         """[tokens, heads, value_dim]."""
 
 
-def convolve(rows: Tensor, weight: Tensor, table: Tensor, earlier: Tensor) -> Tensor:
-    """`earlier` [width - 1, tokens] are the rows of `table` that come before each token, oldest first."""
-    *taps, last = weight.float().T.contiguous()
-    out: Tensor = rows * last
-    for tap, indexes in zip(taps, earlier, strict=True):
-        out.addcmul_(table.index_select(0, indexes), tap)
+def convolve(table: Tensor, weight: Tensor, windows: Tensor) -> Tensor:
+    """`windows` [width, tokens] are the rows of `table` that each token reads: oldest first, and its own last."""
+    taps = weight.float().T.contiguous()
+    if has_c_kernels(table):
+        out: Tensor = c_recurrence.Convolve.apply(table, taps, windows)
+        return out
+    out = table.index_select(0, windows[0]) * taps[0]
+    for tap, rows in zip(taps[1:], windows[1:], strict=True):
+        out.addcmul_(table.index_select(0, rows), tap)
     return out
 
 
@@ -39,16 +44,16 @@ class TreeRecurrence:
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
         self.pack, self.device = pack, device
-        self._earlier: dict[int, Tensor] = {}  # by the convolution's width
+        self._windows: dict[int, Tensor] = {}  # by the convolution's width
 
     def conv(self, rows: Tensor, weight: Tensor) -> Tensor:
         width = weight.shape[1]
-        if width not in self._earlier:
+        if width not in self._windows:
             parents, steps = np.append(self._parents, len(rows)), [np.arange(len(rows))]
             for _ in range(width - 1):
                 steps.append(parents[steps[-1]])
-            self._earlier[width] = self._tensor(np.array(steps)[:0:-1])
-        return convolve(rows, weight, pad(rows, (0, 0, 0, 1)), self._earlier[width])
+            self._windows[width] = self._tensor(np.array(steps)[::-1])
+        return convolve(pad(rows, (0, 0, 0, 1)), weight, self._windows[width])
 
     def delta_rule(self, inputs: DeltaInputs) -> Tensor:
         order, depths = self._depths

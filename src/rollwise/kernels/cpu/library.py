@@ -32,7 +32,10 @@ SIGNATURES = {
     "tree_attention": (20, 1),
     "tree_attention_backward": (29, 1),
     "paged_attention": (26, 1),
-    "delta_rule": (14, 0),
+    "delta_rule": (15, 0),
+    "delta_rule_backward": (20, 0),
+    "convolve": (7, 0),
+    "convolve_backward": (9, 0),
 }
 
 

@@ -10,7 +10,6 @@ typedef struct {
     const int64_t *block_table;
     count_t block_size;
 } Pages;
-typedef float vec4 __attribute__((vector_size(16), aligned(4), may_alias));
 
 // Writes the slots of the positions [first, first + count).
 INLINE void find_slots(Pages pages, count_t first, count_t count, count_t *slots) {
@@ -61,17 +60,6 @@ static void attend_to_prefix(QueryBlock *block, HeadTensor query, Pages pages, c
         online_softmax_step(block, &chunk, queries, sums, pages.keys + slots[known - 1] * head_dim);
     }
     end_block(block, sums, out, lse);
-}
-
-INLINE float dot(const float *left, const float *right, count_t head_dim) {
-    vec sums = {0};
-    count_t i = 0;
-    for (; i + LANES <= head_dim; i += LANES) sums += *(const vec *)(left + i) * *(const vec *)(right + i);
-    vec4 fours = {0};
-    for (count_t lane = 0; lane < LANES; lane += 4) fours += *(vec4 *)((float *)&sums + lane);
-    float sum = (fours[0] + fours[2]) + (fours[1] + fours[3]);
-    for (; i < head_dim; i++) sum += left[i] * right[i];
-    return sum;
 }
 
 // Continues one token's online softmax over the positions [start, end). `out` and `running_max` come in as the output

@@ -1,4 +1,4 @@
-// SIMD helpers shared by the kernels: a vectorisable exp and a register-tiled matmul.
+// SIMD helpers shared by the kernels: a dot product, a vectorisable exp and a register-tiled matmul.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -28,6 +28,18 @@
 
 typedef int64_t count_t;
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float vec4 __attribute__((vector_size(16), aligned(4), may_alias));
+
+INLINE float dot(const float *left, const float *right, count_t count) {
+    vec sums = {0};
+    count_t i = 0;
+    for (; i + LANES <= count; i += LANES) sums += *(const vec *)(left + i) * *(const vec *)(right + i);
+    vec4 fours = {0};
+    for (count_t lane = 0; lane < LANES; lane += 4) fours += *(vec4 *)((float *)&sums + lane);
+    float sum = (fours[0] + fours[2]) + (fours[1] + fours[3]);
+    for (; i < count; i++) sum += left[i] * right[i];
+    return sum;
+}
 
 // exp(x) within 2 ulp; NaN propagates. Returns 0 for x < -60, since products of such values are slow denormals.
 INLINE float fast_exp(float x) {

@@ -93,10 +93,10 @@ class CachedRecurrence:
 
     def conv(self, rows: Tensor, weight: Tensor) -> Tensor:
         history = self.cache.tensor(next(self.index), weight.shape[1] - 1, rows.shape[1])
-        table = torch.cat([history[self.slots].flatten(0, 1), rows])
-        earlier, last = self._window(history.shape[1])
-        history[self.slots] = table[last]
-        return convolve(rows, weight, table, earlier)
+        table = torch.cat([history.index_select(0, self.slots).flatten(0, 1), rows])
+        windows, last = self._window(history.shape[1])
+        history.index_copy_(0, self.slots, torch.embedding(table, last))
+        return convolve(table, weight, windows)
 
     def delta_rule(self, inputs: DeltaInputs) -> Tensor:
         return self._segments.update_(inputs, self.cache.tensor(next(self.index), *inputs.state_shape), self.slots)
@@ -106,17 +106,17 @@ class CachedRecurrence:
         return Segments(self.counts.tolist(), self.cache.device)
 
     def _window(self, size: int) -> tuple[Tensor, Tensor]:
-        """Table rows: the `size` before each token [size, tokens], and each sequence's last [sequences, size]."""
+        """Table rows: each token's window [size + 1, tokens], and each sequence's last [sequences, size]."""
         if size not in self._windows:
-            counts, sequences, back = self.counts, np.arange(len(self.counts)), np.arange(-size, 0)[:, None]
+            counts, sequences, back = self.counts, np.arange(len(self.counts)), np.arange(-size, 1)[:, None]
             first_new = len(counts) * size + counts.cumsum() - counts
 
             def row(sequence: Indices, offset: Indices) -> Tensor:
                 rows = offset + np.where(offset < 0, (sequence + 1) * size, first_new[sequence])
                 return torch.from_numpy(rows).to(self.cache.device)
 
-            earlier = row(sequences.repeat(counts), ranges(0 * counts, counts) + back)
-            self._windows[size] = earlier, row(sequences, counts + back).T
+            windows = row(sequences.repeat(counts), ranges(0 * counts, counts) + back)
+            self._windows[size] = windows, row(sequences, counts + back[:-1]).T
         return self._windows[size]
 
 
