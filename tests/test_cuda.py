@@ -19,7 +19,9 @@ CUDA = torch.device("cuda")
 
 @pytest.mark.parametrize("family", [*FUSED, *OTHERS])
 def test_logprobs_and_gradients_equal_plain_transformers(model_of, family):
-    check(Rig(model_of(family), device="cuda"), plain_model(model_of(family)))
+    rig = Rig(model_of(family), device="cuda")
+    assert rig.network.fused == (family in FUSED), rig.fallback
+    check(rig, plain_model(model_of(family)))
 
 
 @pytest.mark.parametrize("family", FUSED)

@@ -75,6 +75,10 @@ VISION_FAMILIES = {
         GROUPED | {"head_dim": 16, "num_hidden_layers": 3} | _rope([4, 2, 2], mrope_interleaved=True),
         QWEN_3_TOWER | {"deepstack_visual_indexes": [0, 1]},
     ),
+    "qwen3_vl_moe": (
+        GROUPED | EXPERTS | {"head_dim": 16} | _rope([4, 2, 2], mrope_interleaved=True),
+        QWEN_3_TOWER | {"deepstack_visual_indexes": [0]},
+    ),
     "qwen3_5": (HYBRID, QWEN_3_TOWER),
     "qwen3_5_moe": (HYBRID | EXPERTS | {"shared_expert_intermediate_size": 16}, QWEN_3_TOWER),
     "gemma3": (GEMMA, SIGLIP | {"vision_use_head": False}),

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from rollwise.errors import InputError
 from rollwise.kernels import experts
 from rollwise.models.blocks.experts import _hash_of_sets
 from rollwise.models.lora import store_frozen_in_bfloat16
@@ -35,9 +36,10 @@ def test_adapters_on_experts_equal_plain_peft(model_of, tmp_path, family, lora):
     )
 
 
-def test_the_loop_over_experts_serves_where_torch_has_no_grouped_matmul(model_of, monkeypatch):
+def test_the_loop_over_experts_serves_where_torch_has_no_grouped_matmul(model_of, monkeypatch, no_compiler):
+    monkeypatch.setattr("rollwise.kernels.tree_attention.TILE_TOKENS", 9)  # and sinks span several tiles
     monkeypatch.setattr(experts, "_has_grouped_mm", lambda *_: False)
-    check(Rig(model_of("qwen3_moe")), plain_model(model_of("qwen3_moe")))
+    check(Rig(model_of("gpt_oss")), plain_model(model_of("gpt_oss")))
 
 
 def test_the_routing_mismatch_is_the_share_of_choices_that_differ(model_of):
@@ -56,6 +58,12 @@ def test_the_routing_mismatch_is_the_share_of_choices_that_differ(model_of):
     rig.gradients(samples_of(episodes))
     assert rig.metrics["mismatch/routing"] == pytest.approx(float(differs.float().mean())) and differs.any()
     assert "mismatch/routing" not in rig.learn(samples_of([replace(each, routes=b"") for each in episodes]))
+
+
+def test_a_checkpoint_with_adapters_on_experts_is_not_called_damaged_where_there_are_none(model_of, tmp_path):
+    Rig(model_of("qwen3_moe"), {"model.lora": True}).learner.save(tmp_path)
+    with pytest.raises(InputError, match=r"Set sampling\.engine=native"):
+        Rig(model_of("qwen3_moe"), {"model.lora": {"targets": ["q_proj"]}}).learner.load_weights(tmp_path)
 
 
 def test_swapping_one_expert_nearly_always_changes_the_hash():

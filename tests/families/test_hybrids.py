@@ -103,6 +103,15 @@ def test_a_prompt_is_computed_once_and_its_group_is_one_batch(model_of, monkeypa
     assert rig.sampler.prefilled_tokens == 16 + 35 + 1
 
 
+def test_a_deep_model_is_not_failed_for_its_own_rounding_in_bfloat16(model_of):
+    folder = model_of("qwen3_5_text", num_hidden_layers=12, layer_types=("linear_attention", "full_attention") * 6)
+    wide, narrow, ids = plain_model(folder), plain_model(folder).bfloat16(), torch.arange(20)[None]
+    assert torch.dist(wide(ids).logits, narrow(ids).logits.float()) > 0.05 * wide(ids).logits.norm()
+    rig = Rig(folder, {"model.lora": True}, dtype="bfloat16")
+    assert rig.network.fused, rig.fallback
+    assert {weight.dtype for weight in rig.network.model.parameters() if not weight.requires_grad} == {torch.bfloat16}
+
+
 def test_an_agents_next_call_goes_on_from_the_kept_state(model_of):
     rig, numbers = rig_of(model_of("qwen3_5_text")), random.Random(0)
     first = sample(rig, text(numbers, 40), 10)

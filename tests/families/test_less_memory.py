@@ -4,8 +4,11 @@ import peft
 import pytest
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from rollwise.config.loading import load
 from rollwise.errors import InputError
 from rollwise.kernels.nf4 import is_quantized
+from rollwise.trainer.export import export_checkpoint
+from rollwise.trainer.stages import check_stage
 from tests.runs import train
 from tests.test_parity import PROMPTS, check
 from tests.tiny import Rig, plain_model, samples_of
@@ -30,7 +33,8 @@ def test_nf4_equals_transformers_with_bitsandbytes(model_of, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_next"])
-def test_the_saved_model_computes_what_was_trained_in_nf4(model_of, tmp_path, family):
+def test_the_saved_model_computes_what_was_trained_in_nf4(model_of, tmp_path, monkeypatch, family):
+    monkeypatch.setattr("rollwise.kernels.nf4.MAX_SLAB_ELEMENTS", 1536)
     after_a_step(rig := Rig(model_of(family), NF4), tmp_path / "adapter")
     quantized = [name for name, weight in rig.network.model.named_parameters() if is_quantized(weight)]
     assert rig.network.fused and any("experts" in name for name in quantized) == (family != "llama")
@@ -38,6 +42,15 @@ def test_the_saved_model_computes_what_was_trained_in_nf4(model_of, tmp_path, fa
     twin = Rig(str(tmp_path / "adapter"), NF4)
     twin.learner.save_model(tmp_path / "model", twin.chat.tokenizer)
     check(rig, plain_model(tmp_path / "model"), grads=False)
+
+
+def test_an_exported_nf4_adapter_says_what_it_was_trained_on(tiny, tmp_path):
+    export_checkpoint(train(tiny, tmp_path / "run", NF4).run_dir, tmp_path / "out", None, adapter=True)
+    assert "load_in_4bit" in (tmp_path / "out/README.md").read_text()
+    for settings, differs in (({}, True), ({"model.lora": True}, True), (NF4, False)):
+        notices = []
+        check_stage(load(settings | {"model.name": str(tmp_path / "out")}).config, None, None, True, notices.append)
+        assert any("trained on nf4" in notice for notice in notices) == differs
 
 
 def test_nf4_in_bfloat16_has_little_mismatch(tiny, tmp_path):

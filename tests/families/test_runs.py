@@ -1,6 +1,7 @@
 """Whole runs of every family that has more than dense attention, and the names that their weights are saved under."""
 
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 
 import peft
@@ -94,6 +95,19 @@ def test_the_first_releases_checkpoints_load(tmp_path, family, lora):
     save_file(dict(list(stored.items())[:-1]), tmp_path / "weights.safetensors")
     with pytest.raises(checkpoints.DamagedCheckpointError, match="other tensors"):
         rig.learner.load_weights(tmp_path)
+
+
+def test_a_qwen3_5_without_its_towers_weights_trains_on_text(tmp_path):
+    file = Path(save_vision_model(tmp_path / "base", "qwen3_5"), "model.safetensors")
+    save_file({name: each for name, each in load_file(file).items() if "visual" not in name}, file, {"format": "pt"})
+    AutoModelForCausalLM.from_pretrained(train(str(file.parent), tmp_path / "run", QUICK).model_dir)
+
+
+def test_a_vision_model_of_no_known_family_is_not_shown_images(tmp_path, monkeypatch, capsys):
+    base = save_vision_model(tmp_path / "base", "gemma3")
+    monkeypatch.setattr(families, "_families", lambda kind: {})
+    assert train(base, tmp_path / "run", QUICK, rows=PICTURES).ok
+    assert "does not see" in capsys.readouterr().err
 
 
 def test_a_new_family_is_one_new_file(model_of, tmp_path, monkeypatch):

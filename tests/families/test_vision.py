@@ -82,7 +82,8 @@ def test_logprobs_and_gradients_equal_plain_transformers(folder_of, family, eith
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
-def test_so_do_they_with_a_trained_tower_and_a_cache_that_evicts_parts_of_images(folder_of, family):
+def test_so_do_they_with_a_trained_tower_and_a_cache_that_evicts_parts_of_images(folder_of, monkeypatch, family):
+    monkeypatch.setattr("rollwise.kernels.tree_attention.TILE_TOKENS", 7)
     folder = folder_of(family)
     rig = rig_of(folder, {"model.train_vision": True, "optimizer.lr": 1e-2}, cache=64, micro=40, recompute=True)
     held = rig.sample(PROMPTS, size=2, limit=8)  # so their features would still be cached

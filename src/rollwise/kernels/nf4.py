@@ -5,14 +5,17 @@ import copy
 import torch
 from torch import Tensor
 
+from rollwise.kernels.cpu_memory import empty_temporary
+
+MAX_SLAB_ELEMENTS = 2**29
+
 
 def quantize_(weight: Tensor, dtype: torch.dtype, device: torch.device) -> None:
     """The parameter keeps its shape, which peft needs, but holds one NaN, so reading it directly cannot go unseen."""
     from bitsandbytes.functional import quantize_4bit
 
-    # One expert at a time, since bitsandbytes counts elements in 32 bits.
-    matrices = weight.detach() if weight.ndim == 3 else [weight.detach()]
-    weight.__dict__["nf4"] = [quantize_4bit(each.to(device).contiguous(), quant_type="nf4") for each in matrices]
+    slabs = _slabs(weight.detach().contiguous())
+    weight.__dict__["nf4"] = [quantize_4bit(each.to(device), quant_type="nf4") for each in slabs]
     weight.requires_grad_(False).data = torch.full((), torch.nan, dtype=dtype, device=device).expand(weight.shape)
 
 
@@ -23,12 +26,17 @@ def is_quantized(weight: Tensor) -> bool:
 def dequantize(weight: Tensor, dtype: torch.dtype) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
-    matrices = []
-    for packed, stored in weight.__dict__["nf4"]:
+    out = empty_temporary(weight.shape, dtype, weight.device)
+    for slab, (packed, stored) in zip(_slabs(out), weight.__dict__["nf4"], strict=True):
         state = copy.copy(stored)
         state.dtype = dtype
-        matrices.append(dequantize_4bit(packed, state))
-    return torch.stack(matrices) if weight.ndim == 3 else matrices[0]
+        dequantize_4bit(packed, state, out=slab)
+    return out
+
+
+def _slabs(weight: Tensor) -> tuple[Tensor, ...]:
+    """Matrices that view the weight. A stack of experts may have more elements than bitsandbytes can count."""
+    return weight.view(-1, weight.shape[-1]).split(max(MAX_SLAB_ELEMENTS // weight.shape[-1], 1))
 
 
 def restore_(weight: Tensor) -> None:

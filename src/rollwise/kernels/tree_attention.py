@@ -15,6 +15,7 @@ from rollwise.kernels.packing import Branch, Indices, Pack
 from rollwise.kernels.varlen_attention import VarlenAttention, supports_flash
 
 BLOCK_TOKENS = 192  # short branches share one call, up to this many queries
+TILE_TOKENS = 1024
 
 
 class TreeAttention:
@@ -32,9 +33,8 @@ class TreeAttention:
             out: Tensor = c_attention.TreeAttentionFunction.apply(query, key, value, sinks, self._tree, scale, window)
         elif is_causal and sinks is None:
             out = (self._flash if supports_flash(query, value) else self._masked)(query, key, value, scale, window)
-        else:  # recomputed, since each block would save a copy of its prefix's keys and values
-            arguments = query, key, value, scale, window, sinks
-            out = checkpoint(self._masked, *arguments, use_reentrant=False, preserve_rng_state=False)
+        else:
+            out = self._tiled(query, key, value, scale, window, sinks)
         return out
 
     @functools.cached_property
@@ -47,7 +47,11 @@ class TreeAttention:
 
     @functools.cached_property
     def _masked(self) -> "MaskedTreeAttention":
-        return MaskedTreeAttention(self.pack, self.device, self.lookahead)
+        return MaskedTreeAttention(self.pack, self.device)
+
+    @functools.cached_property
+    def _tiled(self) -> "TiledTreeAttention":
+        return TiledTreeAttention(self.pack, self.device, self.lookahead)
 
 
 def _key_indices(block: list[Branch]) -> np.ndarray:
@@ -93,9 +97,8 @@ class _GatherRows(torch.autograd.Function):
 class MaskedTreeAttention:
     """One masked SDPA call for each block of consecutive branches."""
 
-    def __init__(self, pack: Pack, device: torch.device, lookahead: Indices | None = None) -> None:
-        """Each token also sees its `lookahead` next ones, which are in its own branch."""
-        self.pack, self.device, self.lookahead = pack, device, lookahead
+    def __init__(self, pack: Pack, device: torch.device) -> None:
+        self.pack, self.device = pack, device
         self.blocks: list[list[Branch]] = []
         for branch in pack.branches:
             if not self.blocks or branch.end - self.blocks[-1][0].start > BLOCK_TOKENS:
@@ -105,12 +108,9 @@ class MaskedTreeAttention:
         self.keys, self.key_counts = torch.from_numpy(np.concatenate(keys)).to(device), [len(each) for each in keys]
         self.masks: dict[int | None, list[Tensor]] = {}  # by window
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
-    ) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         if window not in self.masks:
-            is_causal = sinks is None and self.lookahead is None
-            self.masks[window] = [self._mask(block, window, is_causal) for block in self.blocks]
+            self.masks[window] = [self._mask(block, window) for block in self.blocks]
         # One gather and one split for all blocks: each slice would allocate a full-sized gradient.
         queries = query.split([block[-1].end - block[0].start for block in self.blocks], dim=2)
         keys, values = (
@@ -119,7 +119,7 @@ class MaskedTreeAttention:
         )
         outputs = [
             masked_attention(
-                block_queries, block_keys.transpose(0, 1)[None], block_values.transpose(0, 1)[None], scale, mask, sinks
+                block_queries, block_keys.transpose(0, 1)[None], block_values.transpose(0, 1)[None], scale, mask
             )
             for block_queries, block_keys, block_values, mask in zip(
                 queries, keys, values, self.masks[window], strict=True
@@ -127,12 +127,63 @@ class MaskedTreeAttention:
         ]
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1).transpose(1, 2)
 
-    def _mask(self, block: list[Branch], window: int | None, is_causal: bool) -> Tensor:
+    def _mask(self, block: list[Branch], window: int | None) -> Tensor:
         queries, keys = np.arange(block[0].start, block[-1].end)[:, None], _key_indices(block)
-        if len(block) == 1 and is_causal:
+        if len(block) == 1:
             return causal_mask(len(queries), len(keys), window, self.device)
-        last = queries if self.lookahead is None else queries + self.lookahead[queries]
-        visible = (keys <= last) & (queries < self.pack.subtree_end[keys])
+        visible = (keys <= queries) & (queries < self.pack.subtree_end[keys])
         if window is not None:
             visible &= self.pack.positions[queries] - self.pack.positions[keys] < window
         return torch.from_numpy(visible).to(self.device)
+
+
+class TiledTreeAttention:
+    """For sinks, and for tokens that see the `lookahead` next ones, which flash attention cannot do.
+
+    Each tile of queries reads only the keys that it can see. Its mask and its keys are made again in the backward pass.
+    """
+
+    def __init__(self, pack: Pack, device: torch.device, lookahead: Indices | None) -> None:
+        self.pack, self.device, self.tokens = pack, device, np.arange(len(pack.tokens))
+        self.last_visible = self.tokens if lookahead is None else self.tokens + lookahead
+        self.table = torch.from_numpy(np.stack([self.tokens, self.last_visible, pack.subtree_end, pack.positions])).to(
+            device
+        )
+        self.keys: dict[int | None, list[Tensor]] = {}  # of each tile, by window
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
+        if window not in self.keys:
+            self.keys[window] = [self._keys(start, window) for start in range(0, len(self.tokens), TILE_TOKENS)]
+        tiles = zip(query.split(TILE_TOKENS, 2), self.table.split(TILE_TOKENS, 1), self.keys[window], strict=True)
+        attend = functools.partial(checkpoint, self._attend, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([attend(*tile, key, value, scale, window, sinks) for tile in tiles], 2)
+
+    def _keys(self, start: int, window: int | None) -> Tensor:
+        tile, positions = slice(start, start + TILE_TOKENS), self.pack.positions
+        visible = (self.tokens <= self.last_visible[tile].max()) & (self.pack.subtree_end > start)
+        if window is not None:
+            visible &= positions[tile].min() - positions < window
+        return torch.from_numpy(np.flatnonzero(visible)).to(self.device)
+
+    def _attend(
+        self,
+        query: Tensor,
+        table: Tensor,
+        keys: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        (queries, last_visible, _, positions), (_, _, subtree_end, key_positions) = (
+            table[..., None],
+            self.table[:, keys],
+        )
+        visible = (keys <= last_visible) & (queries < subtree_end)
+        if window is not None:
+            visible &= positions - key_positions < window
+        key, value = (each.index_select(2, keys).to(query.dtype) for each in (key, value))
+        return masked_attention(query, key, value, scale, visible, sinks)

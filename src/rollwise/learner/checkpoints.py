@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from rollwise.algorithms.revisit_flat import Streak
 from rollwise.errors import InputError, RunError
 from rollwise.learner.data_parallel import DataParallelGroup, local_shard
-from rollwise.models.weight_names import stored_names
+from rollwise.models.weight_names import adapts_experts, stored_names
 from rollwise.records.files import replacing, sync
 from rollwise.records.format import Row
 from rollwise.records.reading import CHECKPOINT_ROW
@@ -151,6 +151,10 @@ def load_into(tensors: Mapping[str, Tensor], folder: Path, kind: str) -> None:
                 parts.append(stack.enter_context(safe_open(file, "pt")))
             except (OSError, SafetensorError) as error:
                 raise DamagedCheckpointError(file, f"cannot be read ({error})") from error
+            if adapts_experts(parts[-1].keys()) and not adapts_experts(tensors):
+                raise InputError(
+                    f"{folder} has adapters on experts, which are not sent to vLLM. Set sampling.engine=native."
+                )
             names = stored_names(tensors.keys(), set(parts[-1].keys()))
             if names is None or parts[-1].keys() != parts[0].keys():
                 raise DamagedCheckpointError(file, "holds other tensors than this model has")

@@ -142,7 +142,9 @@ class PolicyLearner:
         checkpoints.load_into(self.optimizer.state, folder, checkpoints.OPTIMIZER)
 
     def save_adapter(self, folder: Path) -> None:
-        write_adapter(folder, self.policy.trained.items(), self.policy.adapter)
+        write_adapter(
+            folder, self.policy.trained.items(), self.policy.adapter, quantization=self.config.model.quantization
+        )
 
     def save_model(self, folder: Path, tokenizer: Any) -> None:
         self.policy.save_model(folder, tokenizer)

@@ -1,20 +1,22 @@
 """The start-up check, which decides whether a model can use packed attention (the fast path) and fused layers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
 from transformers.utils import logging
 
 from rollwise.kernels.attention import ATTN_IMPLEMENTATION
+from rollwise.kernels.nf4 import is_quantized
 from rollwise.kernels.packing import Pack, pack
 from rollwise.kernels.tree_attention import TreeAttention
 from rollwise.models.autocast import round_weights_under_autocast
 from rollwise.models.decoder import Decoder, blocks_of, fuse, is_fused, unfuse
 from rollwise.models.families import decoder_of, vision_of
-from rollwise.models.loading import Model
+from rollwise.models.loading import Model, decoder_layers
 from rollwise.models.network import Network
 from rollwise.models.vision import vision_tower
 
@@ -144,16 +146,42 @@ def _try_fusing(model: Model, family: Decoder) -> str | None:
     for seed in range(TRIES_WITH_EXPERTS):
         if is_fused(model):
             unfuse(model)
-        packed, expected = _plain_logits(model, seed)
+        with _in_float32(model):
+            packed, expected = _plain_logits(model, seed)
         fuse(model, family)
         error = _relative_error(model, TreeAttention(packed, model.device), expected)
-        has_experts = any(block.routes_tokens for block in blocks_of(model))
-        # In bfloat16 such ties are common.
-        if error <= _tolerance(model) * (3 if has_experts and model.dtype == torch.bfloat16 else 1):
+        blocks = blocks_of(model)
+        # On a GPU, transformers takes flash-linear-attention if it can, whose matmuls are always in TF32.
+        in_tf32 = model.device.type == "cuda" and any(block.footprint().state for block in blocks)
+        if error <= (TOLERANCE[torch.bfloat16] if in_tf32 else _tolerance(model)):
             return None
-        if not has_experts:
+        if not any(block.routes_tokens for block in blocks):
             break
     return f"gave logits that differ from the plain ones by {error:.2%}"
+
+
+@contextmanager
+def _in_float32(model: Model) -> Iterator[None]:
+    """Widens one layer at a time. A deep model's own rounding in bfloat16 could pass for a fault of ours."""
+    narrow: dict[Tensor, Tensor] = {}
+
+    def widen(layer: torch.nn.Module, _: object) -> None:
+        for weight in filterfalse(is_quantized, layer.parameters()):
+            narrow[weight], weight.data = weight.data, weight.data.float()
+
+    def restore(*_: object) -> None:
+        while narrow:
+            weight, data = narrow.popitem()
+            weight.data = data
+
+    head = model.get_output_embeddings()
+    with ExitStack() as hooks:
+        hooks.enter_context(model.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.float()))
+        hooks.enter_context(head.register_forward_pre_hook(lambda _, rows: rows[0].to(head.weight.dtype)))
+        for layer in decoder_layers(model):  # inside a LazyModel's own hooks
+            hooks.enter_context(layer.register_forward_pre_hook(widen))
+            hooks.enter_context(layer.register_forward_hook(restore, prepend=True, always_call=True))
+        yield
 
 
 def _try_packing(model: Model) -> str | None:

@@ -30,6 +30,7 @@ from rollwise.models.families import decoder_of, vision_of
 from rollwise.models.overrides import differences, overridden, without_saving_changes
 from rollwise.models.sources import Location, find_source, reading
 from rollwise.models.vision import vision_tower
+from rollwise.models.weight_names import has_text_only_class
 
 Model = Any  # a transformers causal language model; its classes share no useful static type
 
@@ -66,7 +67,22 @@ def load_config(settings: ModelSettings) -> PreTrainedConfig:
         with reading(str(settings.name), "config, with model.overrides,"):
             config = type(config).from_dict(values)
             config.name_or_path = str(settings.name)
-    return config
+    return _without_absent_tower(config, found.weights)
+
+
+def _without_absent_tower(config: PreTrainedConfig, weights: Location) -> PreTrainedConfig:
+    """Some copies of Qwen3.5 keep the whole config, but only the language model's weights."""
+    if not has_text_only_class(config):
+        return config
+    with reading(weights.name, "weights"):
+        if index := weights.file("model.safetensors.index.json"):
+            names = list(json.loads(index.read_bytes())["weight_map"])
+        elif weights.is_local and (file := weights.file("model.safetensors")):
+            with safe_open(file, "pt") as stored:
+                names = stored.keys()
+        else:
+            return config
+    return config if any("visual." in name for name in names) else config.get_text_config()
 
 
 def _is_mxfp4(config: PreTrainedConfig) -> bool:
@@ -82,7 +98,7 @@ def resolved_overrides(settings: ModelSettings) -> dict[str, Any]:
     if not settings.overrides and found.config == found.weights:
         return {}
     with _reading(settings, "config", found.weights) as source:
-        original = AutoConfig.from_pretrained(**source)
+        original = _without_absent_tower(AutoConfig.from_pretrained(**source), found.weights)
     final = load_config(settings)
     original.name_or_path = final.name_or_path
     changes = differences(original, final)

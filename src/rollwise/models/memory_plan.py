@@ -104,6 +104,8 @@ def check_host_memory(
     for purpose, needed in needs.items():
         if needed > limit:
             raise InputError(shortfall(purpose, needed))
+    if 2 * shape.experts > limit:  # some checkpoints have them stacked already, and those are memory-mapped
+        notify(shortfall("stack its experts, if its files hold them one by one", 2 * shape.experts))
     if learns and lora and 4 * shape.weights > limit:
         notify(f"{shortfall('write the merged model/ at the end', 4 * shape.weights)} adapter/ is written before it.")
 
@@ -169,7 +171,7 @@ def plan_memory(
         return plan()
     if not config.model.quantization:
         with suppress(InputError):  # a merged copy is quicker, if it leaves room to sample a group
-            if (merged := plan()).cache_tokens >= config.sampling.group_size * longest:
+            if shape.kv_tokens((merged := plan()).cache_tokens) >= config.sampling.group_size * longest:
                 return merged
     return plan(share_base=True)
 
@@ -268,7 +270,7 @@ def _power_of_two_below(count: float) -> int:
 
 
 def _refusal(parts: dict[str, int], device: DeviceBudget, config: Config, compute: ComputeConfig) -> str:
-    on_gpu = compute.device != "cpu"
+    on_gpu, one_device = compute.device != "cpu", config.model.quantization or config.model.train_vision
     remedies = {
         "model.lora=true trains a small adapter": config.model.lora is None and GRADIENTS in parts,
         "model.quantization=nf4 holds the frozen weights in 4 bits": config.model.lora is not None
@@ -279,7 +281,9 @@ def _refusal(parts: dict[str, int], device: DeviceBudget, config: Config, comput
         "batch.minibatches=1 with batch.passes=1 needs no copy for update_norm": SNAPSHOT in parts,
         "model.dtype=bfloat16 halves the frozen weights": compute.dtype == "float32",
         "run.max_staleness=0 frees the cache while learning": KV_CACHE in parts and ACTIVATIONS in parts,
-        "cluster.engine=ray with more cluster.learners shards it over GPUs": on_gpu and device.learners > 0,
+        "cluster.engine=ray with more cluster.learners shards it over GPUs": on_gpu
+        and device.learners > 0
+        and not one_device,
         "sampling.engine=vllm can split the sampler over GPUs": on_gpu and not device.learners,
         "fewer cluster.samplers hold fewer copies": device.samplers > 1,
         "a smaller sampling.max_new_tokens or data.max_prompt_tokens shortens the sequences": True,

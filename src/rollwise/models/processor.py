@@ -22,6 +22,7 @@ from rollwise.errors import InputError
 from rollwise.extras import install_advice
 from rollwise.images import Image, PromptImage, Size
 from rollwise.models import loading
+from rollwise.models.families import vision_of
 from rollwise.models.sources import Location, find_source, reading
 
 IMAGE_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
@@ -29,6 +30,7 @@ PROCESSOR_FILES = (IMAGE_FILE, PROCESSOR_FILE, "video_preprocessor_config.json")
 
 # The tower's weights fix the first of these. The rest are for one call, and a saved processor does not keep them.
 _FIXED = (
+    "do_normalize",  # without it, SmolVLM's tower takes a black tile for padding
     *("patch_size", "temporal_patch_size", "merge_size", "max_image_size", "image_seq_length"),
     *("return_tensors", "data_format", "input_data_format", "device", "disable_grouping", "return_row_col_info"),
     *("do_pan_and_scan", "pan_and_scan_min_crop_size", "pan_and_scan_max_num_crops"),
@@ -53,8 +55,8 @@ def load_chat(settings: ModelSettings, data: DataSettings, config: PreTrainedCon
 
 
 def find_processor(settings: ModelSettings, config: PreTrainedConfig) -> Location | None:
-    """None for a model that takes no images."""
-    if getattr(config, "vision_config", None) is None or getattr(config, "image_token_id", None) is None:
+    """None for a model that takes no images, or whose family rollwise trains on text alone."""
+    if vision_of(config) is None:
         return None
     found = find_source(settings)
     places = (found.tokenizer, *reversed(found.merged), found.config, found.weights)

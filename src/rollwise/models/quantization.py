@@ -70,17 +70,18 @@ def dequantize(model: Any) -> None:
 
 def _linear_forward(linear: torch.nn.Linear, rows: Tensor) -> Tensor:
     """For models without fused layers. The backward pass dequantises again, so no whole weight is saved."""
-    project = TrainableProjection(torch.nn.ModuleDict({"linear": linear}), ("linear",), linear.weight.dtype)
+    dtype = None if torch.is_autocast_enabled(rows.device.type) else rows.dtype
+    project = TrainableProjection(torch.nn.ModuleDict({"linear": linear}), ("linear",), dtype)
     return project(Tensor.to, rows.flatten(0, -2))[0].view(*rows.shape[:-1], -1)
 
 
 def _dequantized_forward(
     module: Any, names: list[str], forward: Callable[..., Any], /, *arguments: Any, **keywords: Any
 ) -> Any:
-    """transformers' own experts, which only the start-up check runs."""
+    """transformers' own experts, which only the start-up check runs, in float32."""
     stored = {name: module._parameters[name] for name in names}
     try:
-        module._parameters.update({name: nf4.dequantize(weight, weight.dtype) for name, weight in stored.items()})
+        module._parameters.update({name: nf4.dequantize(weight, torch.float32) for name, weight in stored.items()})
         return forward(*arguments, **keywords)
     finally:
         module._parameters.update(stored)

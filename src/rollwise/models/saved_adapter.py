@@ -12,15 +12,14 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rollwise.config.schema import Lora
 from rollwise.errors import InputError
-from rollwise.models.families import vision_of
 from rollwise.models.sources import ADAPTER_CONFIG, Location, reading
-from rollwise.models.weight_names import TEXT_ONLY, WHOLE, text_only_name
+from rollwise.models.weight_names import TEXT_ONLY, WHOLE, has_text_only_class, text_only_name
 
 WEIGHTS_FILE = "adapter_model.safetensors"
+QUANTIZATION = "base_quantization"  # in its metadata
 _PREFIX = "base_model.model."  # of the names in that file
 
 # The fields of a LoraConfig that leave it plain LoRA. Any other field must be at its default.
@@ -86,20 +85,25 @@ def _rename_targets(config: Any, rename: Callable[[str], str]) -> None:
             setattr(config, field, type(targets)(map(rename, targets)))
 
 
-def has_text_only_class(model_config: Any) -> bool:
-    """Whether `AutoModelForCausalLM` would load this model without its vision tower."""
-    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_config.model_type, "")
-    return vision_of(model_config) is not None and name.endswith("ForCausalLM")
-
-
 def rename_for_causal_lm(folder: Path, model_config: Any) -> None:
     """Rewrites an adapter that saw no images for `AutoModelForCausalLM`, if the names differ there."""
     if has_text_only_class(model_config):
         weights = {text_only_name(name): each for name, each in load_file(folder / WEIGHTS_FILE).items()}
-        (folder / WEIGHTS_FILE).write_bytes(save(weights, metadata={"format": "pt"}))
+        (folder / WEIGHTS_FILE).write_bytes(save(weights, _metadata(folder / WEIGHTS_FILE)))
         config = read_config(Location(str(folder)))
         _rename_targets(config, lambda name: text_only_name(name).removeprefix("language_model."))
         config.save_pretrained(folder)
+
+
+def base_quantization(adapter: Location) -> str | None:
+    """The `model.quantization` that it was trained with, if rollwise wrote it."""
+    with reading(adapter.name, "weights"):
+        return _metadata(file).get(QUANTIZATION) if (file := adapter.file(WEIGHTS_FILE)) else None
+
+
+def _metadata(file: Path) -> dict[str, str]:
+    with safe_open(file, "pt") as stored:
+        return dict(stored.metadata() or {})
 
 
 def saved_name(name: str) -> str:

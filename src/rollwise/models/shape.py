@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rollwise.models.blocks.block import Block, Footprint
+from rollwise.models.blocks.experts import WEIGHTS as EXPERT_WEIGHTS
 from rollwise.models.compute_config import DTYPES, ComputeConfig
 from rollwise.models.families import decoder_of, vision_of
 from rollwise.models.fast_path import Fallback, fallback_from_config
@@ -22,6 +23,7 @@ class ModelShape:
     weights: int
     trained: int
     tower: int  # those of a vision tower
+    experts: int
     quantizable: int
     largest_layer: int
     outside_layers: int  # the embedding, the LM head, the final norm and any vision tower
@@ -45,6 +47,9 @@ class ModelShape:
             weights=weights,
             trained=sum(weight.numel() for weight in meta_model.parameters() if weight.requires_grad),
             tower=_count(vision_tower(meta_model)) if vision_of(meta_model.config) else 0,
+            experts=sum(
+                weight.numel() for name, weight in meta_model.named_parameters() if name.endswith(EXPERT_WEIGHTS)
+            ),
             quantizable=sum(
                 getattr(module, name).numel() for module, names in quantizable(layers, bool(family)) for name in names
             ),
@@ -78,6 +83,10 @@ class ModelShape:
     def state_bytes(self) -> int:
         """A hybrid model's recurrent state, for one sequence."""
         return 4 * self.footprint.state
+
+    def kv_tokens(self, cache_tokens: int) -> int:
+        """Those of a plan's cache that are left for keys and values. See `divide_cache`."""
+        return cache_tokens // 2 if self.state_bytes else cache_tokens
 
     def activation_bytes(self, compute: ComputeConfig, recompute: bool) -> int:
         """The peak of a forward and backward pass, or of the teacher's forward pass before it, for one token."""

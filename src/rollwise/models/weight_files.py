@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from rollwise.kernels.stochastic_rounding import stochastic_round
 from rollwise.models.loading import Model
 from rollwise.models.lora import Adapter
-from rollwise.models.saved_adapter import saved_name
+from rollwise.models.saved_adapter import QUANTIZATION, WEIGHTS_FILE, saved_name
 
 SHARD_BYTES = 2**30
 
@@ -34,11 +34,17 @@ def write_model(folder: Path, tensors: NamedTensors, model: Model, dtype: torch.
         shard.clear()
 
 
-def write_adapter(folder: Path, tensors: NamedTensors, adapter: Adapter, dtype: torch.dtype = torch.float32) -> None:
-    """Writes peft's format. `tensors` are named as in `Policy.trained`."""
+def write_adapter(
+    folder: Path,
+    tensors: NamedTensors,
+    adapter: Adapter,
+    dtype: torch.dtype = torch.float32,
+    quantization: str | None = None,
+) -> None:
+    """Writes peft's format. `tensors` are named as in `Policy.trained`. `quantization` is the base's."""
     adapter.peft_config["default"].save_pretrained(folder)
     named = {saved_name(name): stochastic_round(weight, dtype).cpu().contiguous() for name, weight in tensors}
-    _save(named, folder / "adapter_model.safetensors")
+    _save(named, folder / WEIGHTS_FILE, **({QUANTIZATION: quantization} if quantization else {}))
 
 
 def _shards(tensors: NamedTensors, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
@@ -54,6 +60,6 @@ def _shards(tensors: NamedTensors, dtype: torch.dtype) -> Iterator[dict[str, Ten
         yield shard
 
 
-def _save(tensors: dict[str, Tensor], path: Path) -> None:
-    save_file(tensors, path, metadata={"format": "pt"})
+def _save(tensors: dict[str, Tensor], path: Path, **metadata: str) -> None:
+    save_file(tensors, path, metadata={"format": "pt"} | metadata)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors sets 0600, but a server may run as another user

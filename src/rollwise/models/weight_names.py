@@ -6,14 +6,29 @@ the same weights under `model`. rollwise loads it whole. Adapters come in both f
 
 import re
 from collections.abc import Collection
+from typing import Any
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from rollwise.models.families import vision_of
 
 WHOLE, TEXT_ONLY = "model.language_model.", "model."
 _EXPERT_ADAPTER = re.compile(r"\.experts\.(base_layer\.)?lora_")
 _VISION_TOWER = re.compile(r"^model\.(vision_tower|multi_modal_projector)\.")
 
 
+def has_text_only_class(model_config: Any) -> bool:
+    """Whether `AutoModelForCausalLM` would load this model without its vision tower."""
+    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_config.model_type, "")
+    return vision_of(model_config) is not None and name.endswith("ForCausalLM")
+
+
 def text_only_name(name: str) -> str:
     return name.replace(WHOLE, TEXT_ONLY, 1)
+
+
+def adapts_experts(names: Collection[str]) -> bool:
+    return any(map(_EXPERT_ADAPTER.search, names))
 
 
 def stored_names(names: Collection[str], stored: Collection[str]) -> dict[str, str] | None:

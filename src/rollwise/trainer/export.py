@@ -20,9 +20,10 @@ from rollwise.models.network import Network
 from rollwise.models.policy import Policy
 from rollwise.models.processor import PROCESSOR_FILES, load_chat
 from rollwise.models.rounding import Rounding
-from rollwise.models.saved_adapter import has_text_only_class, rename_for_causal_lm
+from rollwise.models.saved_adapter import rename_for_causal_lm
 from rollwise.models.sources import as_named_by, find_source
 from rollwise.models.weight_files import write_adapter
+from rollwise.models.weight_names import has_text_only_class
 from rollwise.records.files import replacing
 from rollwise.records.reading import Run, best_step, open_run
 from rollwise.trainer import hub
@@ -168,7 +169,7 @@ def _write_adapter(
     checkpoints.load_into(weights, checkpoint, checkpoints.WEIGHTS)
     count = sum(weight.numel() for weight in weights.values())
     report = Rounding(dtype, policy.starting_adapter.items(), count).apply(weights.items())
-    write_adapter(folder, weights.items(), policy.adapter, dtype)
+    write_adapter(folder, weights.items(), policy.adapter, dtype, config.model.quantization)
     if generation := source.generation_config.file("generation_config.json"):
         shutil.copyfile(generation, folder / generation.name)
     else:

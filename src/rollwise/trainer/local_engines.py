@@ -17,6 +17,7 @@ from rollwise.models.memory_plan import check_host_memory, plan_memory, usable_m
 from rollwise.models.policy import Policy
 from rollwise.models.quantization import require_usable
 from rollwise.models.shape import ModelShape
+from rollwise.models.weight_names import adapts_experts
 from rollwise.samplers.native.engine import NativeSampler
 from rollwise.samplers.native.inference_model import InferenceModel, SharedModel
 from rollwise.trainer.logger import ProgressLogger
@@ -55,6 +56,10 @@ def load_engines(
     if samples and not memory_plan.share_base:
         inference_model = InferenceModel(network, compute)  # before the adapter is added
     policy = Policy.of(network, config)
+    if policy.adapter and shape.experts and not adapts_experts(policy.trained):
+        logger.notice(
+            "The routed experts get no adapter. With the native sampler, model.lora.targets can name them as `experts`."
+        )
     if samples and memory_plan.share_base:
         inference_model = SharedModel(policy, compute)
         if not config.model.quantization:

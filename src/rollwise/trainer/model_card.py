@@ -53,6 +53,11 @@ def model_card(run: Run, step: int, dtype: str, adapter: bool, repository: str |
         "## Use",
         (_vision_usage if vision else _usage)(name, adapter),
     ]
+    if adapter and config.model.quantization:
+        parts.append(
+            "It was trained on the base in 4 bits. For the same policy, load the base with "
+            '`quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")`.'
+        )
     if texts := [f"`data.{name}`" for name in _TEXTS if getattr(config.data, name)]:
         parts.append(f"Its prompts were built with {' and '.join(texts)}, whose text is left out here. Use the same.")
     parts += ["## Settings", f"```yaml\n{yaml.safe_dump(settings, sort_keys=False)}```"]

@@ -142,7 +142,7 @@ def _load_sampler(
     longest = min(filter(None, [context, 2 * config.sampling.max_new_tokens]))
     device = DeviceBudget(usable_memory(compute.device), learners=1, samplers=1)
     cache_tokens = plan_devices(shape, frozen, compute, longest, [device], learns=False).cache_tokens
-    most = cache_tokens // 2 if shape.state_bytes else cache_tokens  # a hybrid model's states take the other half
+    most = shape.kv_tokens(cache_tokens)
     if context is not None and most < context:
         notify(f"A call may have {most:,} tokens, of the model's {context:,}, as memory holds no more.")
 

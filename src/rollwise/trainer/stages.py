@@ -34,6 +34,13 @@ def check_stage(
         )
     for adapter in source.merged:
         notify(f"The adapter {adapter.name} is merged into {source.weights.name}.")
+    for adapter in filter(None, (*source.merged, source.continued)):
+        trained_with = saved_adapter.base_quantization(adapter)
+        if trained_with != (config.model.quantization if adapter is source.continued else None):
+            notify(
+                f"The adapter {adapter.name} was trained on {trained_with or 'unquantised'} weights and is applied to "
+                "others here, so this run starts from a somewhat different policy."
+            )
     if source.continued:
         stage = run_at(source.continued)
         saved = stage and stage.header.get("starting_weights")
@@ -41,11 +48,6 @@ def check_stage(
             raise InputError(
                 f"model.name: {source.base.name} has changed since the adapter {source.continued.name} was trained "
                 f"on it. Restore it, or set model.name={stage.paths.model}, which has the adapter merged in."
-            )
-        if stage and stage.config.model.quantization != config.model.quantization:
-            notify(
-                f"The adapter {source.continued.name} was trained with model.quantization="
-                f"{stage.config.model.quantization or 'null'}, so with this run's setting it starts as another policy."
             )
         own = saved_adapter.read_config(source.continued)
         if config.sampling.engine == "vllm" and own.target_parameters:

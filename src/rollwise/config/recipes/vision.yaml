@@ -15,5 +15,5 @@ eval:
   max_prompts: 32
   samples: 8
 run:
-  steps: 10
-  eval_every: 10
+  steps: 5
+  eval_every: 5

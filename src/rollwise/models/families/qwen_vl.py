@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from rollwise.models.families.llama import Llama
+from rollwise.models.families.qwen3_moe import Qwen3Moe
 from rollwise.models.vision import Vision, rows_of
 
 
-class QwenVL(Llama):
-    model_types = frozenset({"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"})
+class QwenVL(Qwen3Moe):
+    model_types = frozenset({"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"})
     multimodal_rope = True
 
 
@@ -18,7 +18,7 @@ class Qwen2Vision(Vision):
 
 
 class Qwen3Vision(Vision):
-    model_types = frozenset({"qwen3_vl"})
+    model_types = frozenset({"qwen3_vl", "qwen3_vl_moe"})
 
     def features(self, output: Any) -> list[Tensor]:
         """DeepStack: features from inside the tower are added after the language model's first layers."""
