@@ -128,7 +128,8 @@ def disturbed(folder, target, dtype=torch.float32):
 def test_fused_layers_keep_biases_norms_padding_and_scaled_angles(model_of, tmp_path, family, either_kernels):
     folder = disturbed(model_of(family, attention_bias=True, mlp_bias=True, pad_token_id=5), tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+    rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
+    rope |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
     (tmp_path / "config.json").write_text(json.dumps(config))
     rig = Rig(folder, prepacked=True, micro=40)
     assert rig.network.fused

@@ -10,7 +10,7 @@ from rollwise.kernels.delta_rule import DeltaInputs, Segments
 from rollwise.learner.micro_batches import split
 from rollwise.samplers.native import batched_runner
 from tests.samplers.native.test_prefix_caching import check_logprobs, rig_of, run_agents, sample, submit, text
-from tests.tiny import Rig, assert_close, episode_of, plain_logprobs, plain_model, samples_of
+from tests.tiny import Rig, assert_close, episode_of, plain_logprobs, plain_model, samples_of, save_model
 
 
 def random_inputs(tokens, key_dim=8, value_dim=43):
@@ -103,8 +103,9 @@ def test_a_prompt_is_computed_once_and_its_group_is_one_batch(model_of, monkeypa
     assert rig.sampler.prefilled_tokens == 16 + 35 + 1
 
 
-def test_a_deep_model_is_not_failed_for_its_own_rounding_in_bfloat16(model_of):
-    folder = model_of("qwen3_5_text", num_hidden_layers=12, layer_types=("linear_attention", "full_attention") * 6)
+def test_a_deep_model_is_not_failed_for_its_own_rounding_in_bfloat16(tmp_path):
+    kinds = ["linear_attention", "full_attention"] * 6
+    folder = save_model(tmp_path, "qwen3_5_text", num_hidden_layers=12, layer_types=kinds)
     wide, narrow, ids = plain_model(folder), plain_model(folder).bfloat16(), torch.arange(20)[None]
     assert torch.dist(wide(ids).logits, narrow(ids).logits.float()) > 0.05 * wide(ids).logits.norm()
     rig = Rig(folder, {"model.lora": True}, dtype="bfloat16")

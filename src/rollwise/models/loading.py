@@ -203,8 +203,10 @@ def _read(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype)
             raise ValueError(f"it has no weights for {sorted(report['missing_keys'])[0]}, which would start at random")
         if found.generation_config != found.weights:
             model.generation_config = _generation_config(found.generation_config)
-    for weight in model.parameters() if options else ():
-        weight.data = weight.to(dtype)
+    if options:
+        model._weight_conversions = None  # or older transformers tries to undo the widening, and saves no experts
+        for weight in model.parameters():
+            weight.data = weight.to(dtype)
     for adapter in found.merged:
         model = saved_adapter.merge_into(model, adapter)
     # transformers unties a head that differs from the embedding. Update the config, or saving would drop the head.
