@@ -30,9 +30,12 @@ def probe(
     loaded = settings_from(arguments, None)
     require_trainable(loaded.config)
     from rollwise.trainer.job import Job
+    from rollwise.trainer.job_data import with_data_read
+
+    job = with_data_read(Job.of(loaded), hold_out=False)
     from rollwise.trainer.probing import run_probe
 
-    result = run_probe(Job.of(loaded), groups, ProgressLogger(), seconds, rescore, arguments or [])
+    result = run_probe(job, groups, ProgressLogger(), seconds, rescore, arguments or [])
     if as_json:
         print_json(result.to_json(), indent=None)
     else:

@@ -1,4 +1,4 @@
-"""`rollwise train`. It imports torch only once its arguments are known to be good."""
+"""`rollwise train`. It imports torch only once its settings and its data are known to be good."""
 
 import json
 import sys
@@ -17,13 +17,17 @@ from rollwise.trainer.logger import held_out_figures, print_line
 def train(arguments: Arguments = None, waive: Waive = None, as_json: AsJson = False) -> None:
     """Train a model. The same command resumes the run."""
     loaded = settings_from(arguments, waive)
+    from rollwise.trainer.job import Job
+    from rollwise.trainer.job_data import with_data_read
+
+    job = Job.of(loaded)
     if not loaded.blockers:
         require_trainable(loaded.config)
-    from rollwise.trainer.job import Job
+        job = with_data_read(job, hold_out=loaded.config.run.eval_every is not None)
     from rollwise.trainer.training import run_training
 
     with logger_for(sys.stderr if as_json else sys.stdout) as logger:
-        result = run_training(Job.of(loaded), logger)
+        result = run_training(job, logger)
     if as_json:
         folders = {"run_dir": str(result.run_dir), "model_dir": str(result.model_dir)}
         lines = [json.dumps(folders | {"ok": result.ok, "message": result.message, "metrics": result.metrics})]

@@ -28,13 +28,13 @@ from rollwise.rollout.right_and_wrong import mark_right, reward_ranges, scores_o
 from rollwise.rollout.transcripts import is_blank
 from rollwise.trainer.auditing import audit_for_probe
 from rollwise.trainer.job import Job
+from rollwise.trainer.job_data import sees_images
 from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.plugins import Plugins
 from rollwise.trainer.probe_sampling import MIN_GROUPS, ProbeSampler
 from rollwise.trainer.prompt_lengths import context_of, fit_prompts
 from rollwise.trainer.signals import Interrupt
 from rollwise.trainer.task import Task, open_task
-from rollwise.trainer.vision import sees_images
 from rollwise.trainer.wiring import Components, explaining_out_of_memory, load_components
 
 _EXTRA_TIME = 0.25  # as a share of the time for sampling: what the timed update may take, and so may re-scoring

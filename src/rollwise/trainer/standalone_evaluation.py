@@ -18,10 +18,10 @@ from rollwise.trainer.evaluation import evaluate_with_ranges
 from rollwise.trainer.header import seen_rewards
 from rollwise.trainer.held_out_loss import held_out_loss
 from rollwise.trainer.job import Job
+from rollwise.trainer.job_data import sees_images
 from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.resuming import date_of
 from rollwise.trainer.task import open_task
-from rollwise.trainer.vision import sees_images
 from rollwise.trainer.wiring import explaining_out_of_memory, load_components
 
 

@@ -15,7 +15,7 @@ from rollwise.chat.multi_turn import Dialogue
 from rollwise.chat.template import Chat
 from rollwise.config.loading import resolve_epochs, with_max_new_tokens
 from rollwise.config.schema import Config
-from rollwise.data.dataset import Data, load_data
+from rollwise.data.dataset import Data
 from rollwise.data.prompts import PromptSet
 from rollwise.envs import python_tool
 from rollwise.envs.environment import load_environment, with_environment_reward
@@ -30,11 +30,12 @@ from rollwise.sandbox.checks import check_sandbox
 from rollwise.trainer.agents import command_digests, longest_call, open_agent, with_agent_reward
 from rollwise.trainer.demonstration_lengths import fit_demonstrations
 from rollwise.trainer.job import Job
+from rollwise.trainer.job_data import read_data
 from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.plugins import Plugins, plugin_names
 from rollwise.trainer.prompt_lengths import context_of, fit_prompts
 from rollwise.trainer.teacher import TeacherSetup
-from rollwise.trainer.vision import require_image_support, sees_images
+from rollwise.trainer.vision import require_image_support
 from rollwise.user_code.fingerprint import value_digests
 
 
@@ -77,15 +78,7 @@ def open_task(
 ) -> Iterator[Task]:
     """With `resuming`, rows with an unreadable reference answer are kept, as the run's prompts must not change."""
     config = job.config
-    seeded = config.environment.openenv is not None
-    data = load_data(
-        config.data,
-        hold_out=hold_out,
-        given=job.data,
-        supervised=config.is_supervised,
-        seeded=seeded,
-        sees_images=sees_images(config),
-    )
+    data = job.read or read_data(job, hold_out)
     require_image_support(config, data)
     for notice in data.notices:
         logger.notice(notice)

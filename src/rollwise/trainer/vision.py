@@ -1,17 +1,8 @@
 """What a run with images needs checked before its weights load."""
 
-from functools import cache
-
 from rollwise.config.schema import SELF, Config
 from rollwise.data.dataset import Data
-from rollwise.data.row_images import SeesImages
 from rollwise.errors import InputError
-from rollwise.models import loading
-from rollwise.models.processor import find_processor
-
-
-def sees_images(config: Config) -> SeesImages:
-    return cache(lambda: find_processor(config.model, loading.load_config(config.model)) is not None)
 
 
 def require_image_support(config: Config, data: Data) -> None:
