@@ -35,7 +35,7 @@ BAD_URLS = ["a:8000", "ftp://a", "http://", "http://a:x", "http://a:99999", "htt
         ("environment.command=run environment.factory=a.py:G", "environment.factory=null"),
         ("environment.command=run environment.mcp=server", "environment.mcp=null"),
         ("environment.agent=a.py:f teacher.name=self teacher.prompt_template={prompt}", "teacher.prompt_template=null"),
-        ("sampling.engine=vllm", "sampling.urls=http://127.0.0.1:8000"),
+        ("sampling.engine=vllm cluster.engine=ray", "sampling.urls=http://127.0.0.1:8000"),
         ("sampling.urls=http://a:1", "sampling.engine=vllm"),
         (f"{VLLM} cluster.engine=ray cluster.samplers=2", "cluster.samplers=1"),
         (f"{VLLM} cluster.engine=ray cluster.colocate=true", "cluster.colocate=false"),

@@ -10,6 +10,7 @@ from rollwise.config.methods import method_faults, method_notices, training_faul
 from rollwise.config.model_checks import model_faults
 from rollwise.config.presets import preset_layer
 from rollwise.config.schema import Config, usual_buffer
+from rollwise.config.vllm_args import vllm_args_faults
 from rollwise.errors import InputError
 
 _SECRET = re.compile(r"(?i)(api_?key|secret_?key|password|(access|auth|api)_?token)$")
@@ -37,7 +38,7 @@ def require_trainable(config: Config) -> None:
 def cross_check(config: Config) -> list[str]:
     """Raises for settings that cannot work together, and returns notices about those that are only odd."""
     checks = _size_faults, _value_faults, _agent_faults, _cluster_faults, _server_faults, _env_faults
-    refuse([fault for check in (*checks, method_faults, model_faults) for fault in check(config)])
+    refuse([fault for check in (*checks, method_faults, model_faults, vllm_args_faults) for fault in check(config)])
     return [*_notices(config), *method_notices(config, user_set_keys(config))]
 
 
@@ -135,6 +136,11 @@ def _cluster_faults(config: Config) -> Iterator[str]:
         yield "cluster.address must be auto, or the host:port that `ray start --head` printed, with no ray:// in front."
     if config.model.device.startswith("cuda:"):
         yield "Ray gives each actor its own GPU. Set model.device=cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+    if uses_vllm and not config.sampling.urls:
+        yield (
+            "rollwise starts a vLLM server only in one process. With cluster.engine=ray, start your own and give "
+            f"its address, as sampling.urls={_URL}."
+        )
     if uses_vllm and cluster.samplers > 1:
         yield "cluster.samplers counts native samplers. Set cluster.samplers=1, and list vLLM servers in sampling.urls."
     if uses_vllm and cluster.colocate:
@@ -145,21 +151,14 @@ def _cluster_faults(config: Config) -> Iterator[str]:
 
 def _server_faults(config: Config) -> Iterator[str]:
     sampling = config.sampling
-    if (url := config.teacher.url) is not None and (re.search(r"[@?#]", url) or not _is_url(url)):
-        yield f"teacher.url must be an address alone, such as {_URL}. A key goes in the variable VLLM_API_KEY."
-    if sampling.engine == "vllm" and not sampling.urls:
-        yield f"sampling.engine=vllm needs a running server. Give its address, as sampling.urls={_URL}."
+    if config.teacher.url is not None:
+        yield from _url_faults("teacher.url", config.teacher.url, "VLLM_API_KEY")
     if sampling.engine != "vllm" and sampling.urls:
         yield "sampling.urls has no effect with the native sampler. Set sampling.engine=vllm, or sampling.urls=null."
     servers = [url.rstrip("/").lower() for url in sampling.urls]
     for index, url in enumerate(sampling.urls):
-        if re.search(r"[@?#]", url):  # not shown, as it may hold a secret
-            yield (
-                f"sampling.urls.{index} has a user, a password or a query, which would be written to the run folder. "
-                f"Give the address alone, such as {_URL}, and a key in the variable VLLM_API_KEY."
-            )
-        elif not _is_url(url):
-            yield f"sampling.urls must be an address such as {_URL}, or a list in brackets, but has {short_repr(url)}."
+        if faults := list(_url_faults(f"sampling.urls.{index}", url, "VLLM_API_KEY", ", or a list in brackets")):
+            yield from faults
         elif servers[index] in servers[:index]:
             yield f"sampling.urls has {url} twice. Keep one."
 
@@ -175,11 +174,12 @@ def _env_faults(config: Config) -> Iterator[str]:
             "environment.reset_args.seed would start every episode, held-out ones too, from the same state. Remove it, "
             "and each row gets a seed of its own, or give the data a column seed."
         )
-    urls = [("environment.openenv", environment.openenv, "OPENENV_API_KEY")] if environment.openenv else []
+    if environment.openenv:
+        yield from _url_faults("environment.openenv", environment.openenv, "OPENENV_API_KEY")
     for index, address in enumerate(environment.mcp):
         key = f"environment.mcp.{index}"
         if re.match(r"\w+://", address):
-            urls.append((key, address, "MCP_API_KEY"))
+            yield from _url_faults(key, address, "MCP_API_KEY")
         elif not address.strip():
             yield f"{key} is blank. Give a URL or a command line."
         elif _SECRET_IN_COMMAND.search(address):
@@ -187,14 +187,16 @@ def _env_faults(config: Config) -> Iterator[str]:
                 f"{key} has a URL with a password or a query, which would be written to the run folder. Put the URL "
                 """in a variable, as in sh -c 'server "$URL"'."""
             )
-    for key, url, variable in urls:
-        if re.search(r"[@?#]", url):  # not shown, as it may hold a secret
-            yield (
-                f"{key} has a user, a password or a query, which would be written to the run folder. Give the "
-                f"address alone, and a key in the variable {variable}."
-            )
-        elif not _is_url(url):
-            yield f"{key} must be an address such as {_URL}, but is {short_repr(url)}."
+
+
+def _url_faults(key: str, url: str, key_variable: str, alternative: str = "") -> Iterator[str]:
+    if re.search(r"[@?#]", url):  # not shown, as it may hold a secret
+        yield (
+            f"{key} has a user, a password or a query, which would be written to the run folder. Give the address "
+            f"alone, such as {_URL}, and a key in the variable {key_variable}."
+        )
+    elif not _is_url(url):
+        yield f"{key} must be an address such as {_URL}{alternative}, but is {short_repr(url)}."
 
 
 def _is_url(url: str) -> bool:

@@ -19,6 +19,7 @@ from rollwise.records.reading import Run, numbered_steps, open_run
 
 LOCK = ".rollwise-lock"
 SAMPLER_WEIGHTS = "sampler-weights-"  # begins the names of the folders that vLLM servers load from
+VLLM_LOG = "vllm.log"
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def claim(root: Path) -> Iterator[Run | None]:
 
 
 def _earlier_run(root: Path) -> Run | None:
-    before_config = (LOCK, f"{PARTIAL}config.yaml", SAMPLER_WEIGHTS)  # what a run that was killed at start-up leaves
+    before_config = (LOCK, f"{PARTIAL}config.yaml", SAMPLER_WEIGHTS, VLLM_LOG)  # what a failed start-up leaves
     if not root.exists() or all(path.name.startswith(before_config) for path in root.iterdir()):
         return None
     try:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from rollwise.config.schema import Config
+from rollwise.diagnosis.room import longer_limit
 from rollwise.errors import InputError, RunError
 from rollwise.extras import install_advice
 from rollwise.kernels.cpu import library
@@ -23,9 +24,12 @@ from rollwise.records.reading import Run
 from rollwise.rollout.agent_runner import AgentRunner, AgentSetup
 from rollwise.rollout.generator import GroupGenerator
 from rollwise.samplers.protocol import Sampler
+from rollwise.samplers.vllm.launch.launcher import launch_server
+from rollwise.samplers.vllm.launch.placement import Workload
 from rollwise.samplers.vllm.sampler import VllmSampler, open_vllm
 from rollwise.trainer.local_engines import load_engines
 from rollwise.trainer.logger import ProgressLogger
+from rollwise.trainer.prompt_lengths import context_of
 from rollwise.trainer.resuming import compute_for
 from rollwise.trainer.stages import check_stage, earlier_stage_notices
 from rollwise.trainer.task import Task
@@ -63,8 +67,13 @@ def load_components(
     shape = replace(ModelShape.of(meta_model), teacher=task.teacher.shape if task.teacher else None)
     choose = partial(compute_for, earlier, config)
 
+    launched = None
     if config.cluster.engine == "local":
-        engines = load_engines(config, task, shape, choose(), logger, learns)
+        compute = choose()
+        if task.samples and config.sampling.engine == "vllm" and not config.sampling.urls:
+            work = Workload(config, shape, compute, learns, task.longest, _wanted_context(task))
+            launched = task.closers.enter_context(launch_server(work, folder if learns else None, logger.notice))
+        engines = load_engines(config, task, shape, compute, logger, learns)
     elif find_spec("ray") is None:
         raise InputError(f"cluster.engine=ray needs Ray. {install_advice('ray')}")
     else:
@@ -84,7 +93,7 @@ def load_components(
     generator = None
     if task.samples:
         sampler = engines.sampler or task.closers.enter_context(
-            open_vllm(config, task.chat, engines.learner.weights, compute.dtype, task.longest, logger.notice)
+            open_vllm(config, task.chat, engines.learner.weights, compute.dtype, task.longest, logger.notice, launched)
         )
         generator = _open_generator(sampler, task, logger)
     plan = (
@@ -93,6 +102,14 @@ def load_components(
     plan["frugal"] = plan.pop("offload_sampler")  # its name in the run folder's format
     del plan["keep_finished"]  # it follows from the settings, and not from the machine
     return Components(engines.learner, generator, compute, shape, plan)
+
+
+def _wanted_context(task: Task) -> int:
+    """`task.longest` is an estimate, and leaves out a probe's longer answers and what tools and agents add."""
+    context, single_turn = context_of(task.model_config), 2 * task.longest + longer_limit(task.config)
+    if context is None:
+        return single_turn
+    return min(context, single_turn) if task.env_setup is None else context
 
 
 def _open_generator(sampler: Sampler, task: Task, logger: ProgressLogger) -> GroupGenerator:

@@ -30,12 +30,12 @@ class UnavailableError(ServerError):
 
 
 class Connection:
-    def __init__(self, url: str, timeout_s: float) -> None:
+    def __init__(self, url: str, timeout_s: float, key: str | None = None) -> None:
         self.url, self.timeout_s = url.rstrip("/").removesuffix("/v1"), timeout_s
         self._direct = _is_local(httpx.URL(self.url).host)
         self._tls = httpx.create_ssl_context()
         self._headers = {"Connection": "close", "Accept-Encoding": "identity"}
-        if key := os.environ.get(KEY_VARIABLE, "").strip():
+        if key := key or os.environ.get(KEY_VARIABLE, "").strip():
             if not (key.isascii() and key.isprintable()):  # httpx would quote it in its error
                 raise InputError(f"{KEY_VARIABLE} holds characters that cannot be sent. Set it to the server's key.")
             self._headers["Authorization"] = f"Bearer {key}"

@@ -66,6 +66,7 @@ class ServerRequirements:
     model: ModelSettings
     dtype: str
     max_model_len: int
+    is_launched: bool = False  # rollwise has started the server
 
     @cached_property
     def hf_overrides(self) -> dict[str, Any]:
@@ -99,6 +100,8 @@ class ServerRequirements:
             raise ServerError(f"The vLLM server at {url} takes {accepted}, and the adapter's rank is {self.lora_rank}.")
 
     def is_launched_with_model(self, info: ServerInfo) -> bool:
+        if self.is_launched:  # offline, vLLM reports the cache's folder for a hub name
+            return True
         return Path(info.source).resolve() == Path(self.source.weights.name).expanduser().resolve()
 
     def warnings(self, info: ServerInfo) -> Iterator[str]:
@@ -127,24 +130,30 @@ class ServerRequirements:
         if not info.supports_seeds:
             yield "run.seed does not reach a vLLM server on a CPU, unless it has --no-enable-chunked-prefill."
 
-    def launch_advice(self) -> str:
-        model, variables = self.model, ["VLLM_SERVER_DEV_MODE=1"]
-        dtype = "auto" if self._is_float32_lora else self.dtype  # "auto" is the 16-bit dtype that the device supports
-        words = ["vllm", "serve", self.source.weights.name, "--dtype", dtype, "--enable-scale-out"]
+    def variables(self) -> dict[str, str]:
+        return {"VLLM_SERVER_DEV_MODE": "1"} | ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.model.lora else {})
+
+    def flags(self, on_cpu: bool) -> list[str]:
+        dtype = "auto" if self._is_float32_lora and not on_cpu else self.dtype  # "auto" has 16 bits
+        words = ["--dtype", dtype, "--enable-scale-out"]
         words += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
         if revision := self.source.weights.revision:
             words += ["--revision", revision]
-        if model.trust_remote_code:
+        if self.model.trust_remote_code:
             words += ["--trust-remote-code"]
         if self.hf_overrides:
             words += ["--hf-overrides", json.dumps(self.hf_overrides)]
-        if model.lora:
+        if self.model.lora:
             rank = next((rank for rank in LORA_RANKS if rank >= self.lora_rank), self.lora_rank)
-            variables += ["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"]
             words += ["--enable-lora", "--max-lora-rank", str(rank)]
             words += ["--api-server-count", "1"]  # data parallelism defaults to several, which runtime LoRA refuses
+        return words
+
+    def launch_advice(self) -> str:
+        variables = " ".join(f"{name}={value}" for name, value in self.variables().items())
+        command = shlex.join(["vllm", "serve", self.source.weights.name, *self.flags(on_cpu=False)])
         note = " (on a CPU, --dtype float32 matches the learner better)" if self._is_float32_lora else ""
         return (
             f"Launch each server as below{note}, with a --max-model-len of {self.max_model_len} or more, and run this "
-            f"again:\n  {' '.join(variables)} {shlex.join(words)}"
+            f"again:\n  {variables} {command}"
         )

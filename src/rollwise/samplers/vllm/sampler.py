@@ -15,8 +15,9 @@ from rollwise.errors import RunError
 from rollwise.models.weights import Weights
 from rollwise.samplers.protocol import Request, Sampler
 from rollwise.samplers.sequence import Sequence
-from rollwise.samplers.vllm.connection import UnavailableError
+from rollwise.samplers.vllm.connection import ServerError, UnavailableError
 from rollwise.samplers.vllm.generation import NOT_FINITE, GeneratedChunk
+from rollwise.samplers.vllm.launch.launcher import LaunchedServer
 from rollwise.samplers.vllm.requirements import ServerRequirements
 from rollwise.samplers.vllm.router import Router
 from rollwise.samplers.vllm.server import VllmServer
@@ -80,7 +81,7 @@ class VllmSampler:
         return ended
 
     def sleep(self) -> None:
-        """Frees nothing, since the servers manage their own memory."""
+        self.server_pool.sleep()
 
     def update(self, weights: Weights | None, version: int) -> None:
         if weights is not None:
@@ -115,7 +116,8 @@ class VllmSampler:
         except UnavailableError as error:
             state.failures += 1
             if state.failures == ATTEMPTS:
-                raise RunError(f"{error} The same request has failed {ATTEMPTS} times: see the server's log.") from None
+                kind = RunError if self.server_pool.process is None else ServerError  # the launcher adds the log's path
+                raise kind(f"{error} The same request has failed {ATTEMPTS} times: see the server's log.") from None
             self.server_pool.mark_unavailable(state.server, error)
             return None
         state.failures = 0
@@ -142,9 +144,15 @@ class VllmSampler:
 
 @contextmanager
 def open_vllm(
-    config: Config, chat: Chat, weights: Weights, dtype: str, longest: int, notify: Callable[[str], None]
+    config: Config,
+    chat: Chat,
+    weights: Weights,
+    dtype: str,
+    longest: int,
+    notify: Callable[[str], None],
+    launched: LaunchedServer | None = None,
 ) -> Iterator[Sampler]:
-    with open_server_pool(
-        config, chat, weights, ServerRequirements(config.model, dtype, longest), notify
-    ) as server_pool:
+    """Samples on the server that rollwise has `launched`, or else on those in sampling.urls."""
+    requirements = launched.server.requirements if launched else ServerRequirements(config.model, dtype, longest)
+    with open_server_pool(config, chat, weights, requirements, notify, launched) as server_pool:
         yield VllmSampler(server_pool, chat, max(config.sampling.group_size, config.eval.samples))

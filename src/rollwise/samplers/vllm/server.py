@@ -1,7 +1,9 @@
-"""One vLLM server: sampling from it, and loading weights into it."""
+"""One vLLM server: sampling from it, loading weights into it, and putting it to sleep."""
 
 import asyncio
 from pathlib import Path
+
+import torch
 
 from rollwise.episodes import TokenIds
 from rollwise.records.writing import SAMPLER_WEIGHTS
@@ -14,14 +16,18 @@ from rollwise.samplers.vllm.weight_sync import VersionTag, WeightSnapshot
 POLL_S = 0.25
 CACHE_RESET_ATTEMPTS = 20
 RESTORE_ATTEMPTS = 16  # enough for a tensor-parallel size of 16
-SHARED_FOLDER_ADVICE = "It must see that folder at the same path: set sampling.weights_dir to one that it shares."
+SHARED_FOLDER_ADVICE = " It must see that folder at the same path: set sampling.weights_dir to one that it shares."
 
 
 class VllmServer:
     info: ServerInfo
 
-    def __init__(self, connection: Connection, requirements: ServerRequirements, digest: str) -> None:
+    def __init__(
+        self, connection: Connection, requirements: ServerRequirements, digest: str, takes_turns: bool = False
+    ) -> None:
         self.connection, self.url, self.requirements, self.digest = connection, connection.url, requirements, digest
+        self.takes_turns, self.asleep = takes_turns, False  # with the learner, on one GPU
+        self._folder_advice = "" if requirements.is_launched else SHARED_FOLDER_ADVICE
         self.loading = False  # whether it may be reading a snapshot's files
         self._pausing = False  # whether this run is aborting the requests in flight
         self._in_flight = 0
@@ -59,6 +65,7 @@ class VllmServer:
 
     async def load_weights(self, snapshot: WeightSnapshot) -> None:
         """Pauses first. Requests in flight return the tokens that they have, so none spans two weight versions."""
+        await self.wake_up()
         await self._pause()
         await self.unload_adapters()
         self.loading = True
@@ -71,6 +78,19 @@ class VllmServer:
         await self._reset_prefix_cache()
         await self._set_tag(snapshot.tag)
         await self.resume()
+
+    async def sleep(self) -> None:
+        """Frees the GPU. Level 1 keeps the weights in main memory: an update need not hold all of them."""
+        if self.takes_turns and not self.asleep:
+            await self._pause()
+            self.asleep = True
+            await self._post("/sleep?level=1")
+
+    async def wake_up(self) -> None:
+        if self.asleep:
+            torch.cuda.empty_cache()  # the learner's allocator still holds what training has freed
+            await self._post("/wake_up")
+            self.asleep = False
 
     async def resume(self) -> None:
         await self._post("/resume")
@@ -106,7 +126,7 @@ class VllmServer:
             restored = await self._restore_original_weights()
             self.loading = False
             raise ServerError(
-                f"{error} It could not load the weights in {folder}. {SHARED_FOLDER_ADVICE}"
+                f"{error} It could not load the weights in {folder}.{self._folder_advice}"
                 + ("" if restored else " The server is left paused, with no usable weights: restart it.")
             ) from None
 
@@ -141,7 +161,7 @@ class VllmServer:
             self.loading = False
             await self.resume()
             raise ServerError(
-                f"{error} It could not load the adapter in {snapshot.adapter}. {SHARED_FOLDER_ADVICE}"
+                f"{error} It could not load the adapter in {snapshot.adapter}.{self._folder_advice}"
             ) from None
 
     async def _reset_prefix_cache(self) -> None:

@@ -9,16 +9,18 @@ from rollwise.errors import RunError
 from rollwise.models.weights import Weights
 from rollwise.samplers.vllm.connection import UnavailableError
 from rollwise.samplers.vllm.event_loop import EventLoopThread
+from rollwise.samplers.vllm.launch.process import ServerProcess
 from rollwise.samplers.vllm.logprob_check import ExpectedLogProbs, require_new_weights, require_processed_logprobs
 from rollwise.samplers.vllm.server import VllmServer
 from rollwise.samplers.vllm.weight_sync import VersionTag, WeightSnapshot, WeightStore
 
 RETRY_S = 1.0
+EXIT_WAIT_S = 1.0  # for the news that a started server has exited, once a call to it has failed
 NOTICE_INTERVAL_S = 60.0  # between two notices of one server's failures
 
 
 class ServerPool:
-    """Only `wait` blocks on a server, so a hung server holds up neither the learner nor Ctrl-C."""
+    """Only `wait` and `sleep` block on a server, so a hung server holds up neither the learner nor Ctrl-C."""
 
     def __init__(
         self,
@@ -28,7 +30,9 @@ class ServerPool:
         snapshot: WeightSnapshot,
         expected: ExpectedLogProbs,
         notify: Callable[[str], None],
+        process: ServerProcess | None = None,
     ) -> None:
+        self.process = process  # of the one server, if rollwise has started it
         self.servers, self.event_loop, self.store, self.notify = list(servers), event_loop, store, notify
         self.snapshot, self.expected = snapshot, expected
         self._assigned = dict.fromkeys(servers, snapshot)  # the snapshot that each holds or is loading
@@ -51,12 +55,14 @@ class ServerPool:
 
         Empty while any healthy server is loading, since the first to finish would otherwise get all the requests.
         """
+        if self.process is not None:
+            self.process.require_alive()
         for server in list(self.servers):
             if server in self._syncing and self._syncing[server].done():
                 self._finish_sync(server)
         for server in self.servers:
             if server not in self._syncing and (
-                self._assigned[server] is not self.snapshot or server in self._unavailable
+                self._assigned[server] is not self.snapshot or server in self._unavailable or server.asleep
             ):
                 self._assigned[server] = self.snapshot
                 self._syncing[server] = self.event_loop.start(
@@ -70,6 +76,18 @@ class ServerPool:
         while not self.ready():
             time.sleep(0.02)
 
+    def sleep(self) -> None:
+        """Returns once the learner has the GPU. The next call of `ready` wakes the server."""
+        for server in [server for server in self.servers if server.takes_turns]:
+            if server in self._syncing:
+                self.wait()
+            try:
+                self.event_loop.start(server.sleep()).result()
+            except UnavailableError:
+                if self.process is not None:
+                    self.process.require_alive(EXIT_WAIT_S)
+                raise
+
     def mark_unavailable(self, server: VllmServer, error: UnavailableError) -> None:
         if server in self.servers and server not in self._syncing:
             self._record_unavailable(server, error)
@@ -78,6 +96,8 @@ class ServerPool:
         should_notify = server not in self._unavailable and time.monotonic() > self._quiet_until.get(server, 0)
         self._unavailable.add(server)
         if should_notify:
+            if self.process is not None:
+                self.process.require_alive(EXIT_WAIT_S)
             self._quiet_until[server] = time.monotonic() + NOTICE_INTERVAL_S
             self.notify(f"{error} Trying again for up to {server.connection.timeout_s:g} s.")
 
@@ -85,6 +105,8 @@ class ServerPool:
         try:
             self._syncing.pop(server).result()
         except UnavailableError as error:
+            if self.process is not None:
+                raise
             if len(self.servers) == 1:
                 raise RunError(f"{error} Start it again, and then run the same command.") from None
             self.servers.remove(server)
@@ -112,6 +134,7 @@ class ServerPool:
                     raise
 
     async def _sync(self, server: VllmServer, snapshot: WeightSnapshot, expected: ExpectedLogProbs) -> None:
+        await server.wake_up()
         tag = VersionTag.parse(await server.tag())
         if tag and tag.folder != snapshot.tag.folder:
             raise RunError(f"Another run has taken over the vLLM server at {server.url}. Give each run its own.")

@@ -16,6 +16,7 @@ from rollwise.models.weight_files import write_model
 from rollwise.models.weights import Weights
 from rollwise.samplers.vllm.connection import Connection, ServerError
 from rollwise.samplers.vllm.event_loop import EventLoopThread
+from rollwise.samplers.vllm.launch.launcher import LaunchedServer
 from rollwise.samplers.vllm.logprob_check import (
     ExpectedLogProbs,
     require_processed_logprobs,
@@ -24,7 +25,7 @@ from rollwise.samplers.vllm.logprob_check import (
 )
 from rollwise.samplers.vllm.requirements import ServerRequirements
 from rollwise.samplers.vllm.server import VllmServer
-from rollwise.samplers.vllm.server_pool import ServerPool
+from rollwise.samplers.vllm.server_pool import EXIT_WAIT_S, ServerPool
 from rollwise.samplers.vllm.weight_sync import UNTRAINED, VersionTag, WeightStore, is_in_use
 
 Result = TypeVar("Result")
@@ -33,19 +34,29 @@ CLEANUP_TIMEOUT_S = 2.0
 
 @contextmanager
 def open_server_pool(
-    config: Config, chat: Chat, weights: Weights, requirements: ServerRequirements, notify: Callable[[str], None]
+    config: Config,
+    chat: Chat,
+    weights: Weights,
+    requirements: ServerRequirements,
+    notify: Callable[[str], None],
+    launched: LaunchedServer | None,
 ) -> Iterator[ServerPool]:
     """`weights` must be those of model.name, before any checkpoint is loaded."""
     connections = [Connection(url, config.sampling.timeout_s) for url in config.sampling.urls]
     with ExitStack() as closers:
-        store = WeightStore(config)
-        servers = [VllmServer(connection, requirements, store.digest) for connection in connections]
-        # Files that a server is still reading are left for the next run to delete.
-        closers.callback(lambda: store.close(delete=not any(server.loading for server in servers)))
+        if launched is not None:
+            store, servers, process = launched.store, [launched.server], launched.process
+        else:
+            store, process = WeightStore(config), None
+            servers = [VllmServer(connection, requirements, store.digest) for connection in connections]
+            # Files that a server is still reading are left for the next run to delete.
+            closers.callback(lambda: store.close(delete=not any(server.loading for server in servers)))
         closers.callback((event_loop := EventLoopThread()).close)
         try:
-            changed = _run_all(event_loop, map(_holds_trained_weights, servers))
-            closers.callback(lambda: _run_all(event_loop, (_clean_up(server, store) for server in servers)))
+            changed = []
+            if launched is None:
+                changed = _run_all(event_loop, map(_holds_trained_weights, servers))
+                closers.callback(lambda: _run_all(event_loop, (_clean_up(server, store) for server in servers)))
             source = requirements.source
             if not source.merged:
                 send = any(changed) or _has_rounded_to_nearest(servers, requirements)
@@ -59,12 +70,15 @@ def open_server_pool(
             vocab_size = loading.load_config(config.model).get_text_config().vocab_size
             gap = max(require_same_model(*pair, weights, vocab_size) for pair in zip(servers, episodes, strict=True))
             server_pool = ServerPool(
-                servers, event_loop, store, snapshot, ExpectedLogProbs.of(episodes[0], weights, gap), notify
+                servers, event_loop, store, snapshot, ExpectedLogProbs.of(episodes[0], weights, gap), notify, process
             )
             if config.model.lora:  # load the initial adapter, to find out early whether the server can
                 server_pool.publish(weights)
                 server_pool.wait()
         except ServerError as error:
+            if process is not None:  # the launcher reports it, with the log
+                process.require_alive(EXIT_WAIT_S)
+                raise
             raise InputError(f"sampling.urls: {error} {requirements.launch_advice()}") from None
         where = servers[0].url if len(servers) == 1 else f"{len(servers)} servers"
         notify(f"Sampling with vLLM on {where}. Its log-probs are {gap:.1g} from the learner's on average.")
@@ -73,6 +87,8 @@ def open_server_pool(
         try:
             yield server_pool
         except ServerError as error:
+            if process is not None:
+                raise
             raise RunError(f"{error} {requirements.launch_advice()}") from None
 
 

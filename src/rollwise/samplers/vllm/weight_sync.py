@@ -1,4 +1,4 @@
-"""Writes each version of the weights to disk for the servers, and deletes old versions."""
+"""Writes each version of the weights as files for the servers, and deletes old versions."""
 
 import hashlib
 import secrets
@@ -53,18 +53,19 @@ class WeightSnapshot:
 class WeightStore:
     """A folder of snapshots, which this process keeps locked."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, shared_memory: Path | None = None) -> None:
+        """With `shared_memory`, the folder is made there, and only this user may read it."""
         model, self._count = config.model, 0
         self.digest = hashlib.sha256(repr((model.name, model.revision, model.overrides)).encode()).hexdigest()[:12]
         self._has_adapter = model.lora is not None
-        parent = _parent(config)
+        parent = shared_memory or _parent(config)
         self.folder = parent / f"{SAMPLER_WEIGHTS}{secrets.token_hex(4)}"
         self._lock = FileLock(self.folder / LOCK, timeout=0, thread_local=False)
         try:
             for left in parent.glob(f"{SAMPLER_WEIGHTS}*/{LOCK}"):
                 if not is_in_use(left.parent):  # its run was killed
                     shutil.rmtree(left.parent, ignore_errors=True)
-            self.folder.mkdir(parents=True)
+            self.folder.mkdir(0o700 if shared_memory else 0o777, parents=True)
             self._lock.acquire()
         except OSError as error:
             raise InputError(f"sampling.weights_dir: cannot use {parent}: {error.strerror}. Choose another.") from None

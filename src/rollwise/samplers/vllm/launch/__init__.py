@@ -1,0 +1,1 @@
+"""The vLLM server that rollwise starts when `sampling.urls` is empty."""
