@@ -26,7 +26,8 @@ class StandIn:
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         self.state = threading.Condition()
         self.answers = {}  # by path: (status, body) to give before any true answer
-        self.requests, self.headers = [], []
+        self.requests, self.headers, self.calls = [], [], []
+        self.asleep, self.calls_while_asleep = False, []  # on a GPU, most would touch memory that is not mapped
         self.hold_at = None  # requests stall at this many tokens, until the next pause
         self.held = self.aborts = self.port = 0
         self.skipped = ()  # reloading silently leaves out weights whose names hold one of these
@@ -58,7 +59,10 @@ class StandIn:
             raise RefusalError(*self.answers[path].pop(0))
         with self.state, torch.no_grad():
             self.state.notify_all()
-            return getattr(self, "on_" + path.rpartition("/")[2])(**body)
+            self.calls.append(name := path.rpartition("/")[2])
+            if self.asleep and name != "wake_up":
+                self.calls_while_asleep.append(name)
+            return getattr(self, f"on_{name}")(**body)
 
     def on_models(self):
         base = {"id": self.folder, "root": self.folder, "parent": None, "max_model_len": self.context}
@@ -98,6 +102,14 @@ class StandIn:
 
     def on_resume(self):
         self.paused = False
+
+    def on_sleep(self):
+        self.on_pause()
+        self.cache.clear()
+        self.asleep = True
+
+    def on_wake_up(self):
+        self.asleep = self.paused = False
 
     def on_reset_prefix_cache(self):
         self.cache.clear()
