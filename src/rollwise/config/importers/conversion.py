@@ -123,6 +123,8 @@ class Conversion:
             if self.resolved("sampling.engine") == "native":
                 layout += f" cluster.samplers={samplers}"
                 layout += " cluster.colocate=true" if colocate and not self.resolved("run.max_staleness") else ""
+            elif not self.resolved("sampling.urls"):
+                layout += ", and sampling.urls to vLLM servers that you start"
             self.note(f"The file is for several GPUs, and this runs on one device. For its layout, set: {layout}")
 
     def report(self) -> tuple[list[str], list[str]]:

@@ -9,7 +9,7 @@ from typing import Any
 import tenacity
 
 from rollwise.episodes import Sample
-from rollwise.errors import InputError
+from rollwise.errors import InputError, RunError
 from rollwise.samplers.vllm.connection import Connection, Result, ServerError, UnavailableError
 from rollwise.samplers.vllm.event_loop import EventLoopThread
 
@@ -38,7 +38,7 @@ class VllmTeacher:
         try:
             return self._wait_for(self._score_all(samples), check)
         except ServerError as error:
-            raise ServerError(f"teacher.url: {error} Once it works, the same command goes on from here.") from None
+            raise RunError(f"teacher.url: {error} Once it works, the same command goes on from here.") from None
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, Result], check: Callable[[], None]) -> Result:
         future = self._thread.start(coroutine)
