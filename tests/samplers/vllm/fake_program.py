@@ -10,13 +10,14 @@ from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-# It ignores SIGTERM, leaves its parent's session, and holds shared memory and a semaphore.
+# It ignores SIGTERM, leaves its parent's session, and makes files in /dev/shm in three ways.
 WORKER = """
 import multiprocessing, os, signal, time
 from multiprocessing.shared_memory import SharedMemory
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 memory, lock = SharedMemory(create=True, size=64), multiprocessing.get_context("spawn").Lock()
-print(os.getpid(), "/dev/shm/" + memory.name, "/dev/shm/sem." + lock._semlock.name[1:], flush=True)
+open(openmp := f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_0", "x").close()
+print(os.getpid(), openmp, "/dev/shm/" + memory.name, "/dev/shm/sem." + lock._semlock.name[1:], flush=True)
 time.sleep(120)
 """
 

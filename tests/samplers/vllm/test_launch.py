@@ -199,7 +199,7 @@ def test_nothing_outlives_a_run_that_is_killed(program, tmp_path):
         try:
             wait_until(program.record_file.exists)
             (anothers := Path("/dev/shm", f"psm_{os.getpid()}")).touch()
-            assert len(program.leftovers()) == 5
+            assert len(program.leftovers()) == 6
         finally:
             os.killpg(owner.pid, signal.SIGKILL)
     wait_until(lambda: not program.leftovers())

@@ -33,11 +33,12 @@ def test_a_real_server_sleeps_wakes_and_wants_its_key(tmp_path, monkeypatch, kin
         )
 
     settings = {"sampling.engine": "vllm", "run.dir": str(tmp_path), "run.steps": 3, "run.eval_every": None}
-    settings |= {"batch.groups": 2, "optimizer.lr": 1e-4} | KINDS[kind]
+    settings |= {"batch.groups": 2} | KINDS[kind]
     rows = rollwise.train(config="quickstart", overrides=settings, callbacks=[look]).metrics
     assert all(row["mismatch/kl"] < 0.01 and row["update_norm"] > 0 for row in rows)
     log = (tmp_path / "vllm.log").read_text()
     assert (log.count("seconds to fall asleep"), log.count("seconds to wake up")) == (4, 3)
     assert statuses == {401}
     assert len(started) >= 3 and not any(process.is_running() for process in started)
-    assert not list(Path("/dev/shm").glob("sampler-weights-*"))
+    patterns = ["sampler-weights-*", *(f"*_{process.pid}_*" for process in started)]
+    assert not [path for pattern in patterns for path in Path("/dev/shm").glob(pattern)]

@@ -33,6 +33,8 @@ class SharedMemory:
         if not (new := self._list() - self._older - self._own):
             return
         for process in processes:
+            registration = f"__KMP_REGISTERED_LIB_{process.pid}_"  # Intel's OpenMP does not keep it mapped
+            self._own |= {(name, inode) for name, inode in new if name.startswith(registration)}
             with suppress(OSError):
                 maps = Path(f"/proc/{process.pid}/maps").read_bytes().splitlines()
                 inodes = {int(line.split()[4]) for line in maps if os.fsencode(f" {SHM}/") in line}
