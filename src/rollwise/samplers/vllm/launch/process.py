@@ -89,4 +89,7 @@ class ServerProcess:
         if int(status) == -signal.SIGKILL:
             return "vLLM was killed, as happens when main memory runs out."
         how = f"exited with status {int(status)}" if int(status) >= 0 else f"died of signal {-int(status)}"
-        return f"vLLM {how}: {cause}." if (cause := self.last_error()) else f"vLLM {how}."
+        cause = self.last_error()
+        if cause and "EngineDeadError" in cause:  # the engine logged no error of its own
+            return "vLLM's engine crashed or was killed, as happens when main memory runs out."
+        return f"vLLM {how}: {cause}." if cause else f"vLLM {how}."
