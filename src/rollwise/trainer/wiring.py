@@ -18,7 +18,7 @@ from rollwise.learner.protocol import Learner
 from rollwise.models import loading
 from rollwise.models.compute_config import ComputeConfig
 from rollwise.models.lora import add_adapter
-from rollwise.models.memory_plan import ModelShape
+from rollwise.models.shape import ModelShape
 from rollwise.models.sources import find_source
 from rollwise.records.reading import Run
 from rollwise.rollout.agent_runner import AgentRunner, AgentSetup

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 from rollwise.config.loading import load
 from rollwise.errors import InputError
 from rollwise.models.compute_config import ComputeConfig
-from rollwise.models.memory_plan import GIB, ModelShape, plan_memory
+from rollwise.models.memory_plan import GIB, plan_memory
+from rollwise.models.shape import ModelShape
 from rollwise.samplers.vllm.launch import placement
 from rollwise.samplers.vllm.launch.placement import Workload
 

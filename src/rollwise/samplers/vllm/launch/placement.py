@@ -14,11 +14,11 @@ from rollwise.models.memory_plan import (
     GRADIENTS,
     SNAPSHOT,
     DeviceBudget,
-    ModelShape,
     plan_memory,
     resident_bytes,
     usable_memory,
 )
+from rollwise.models.shape import ModelShape
 
 OVERHEAD = 2 * GIB  # vLLM's processes on a CPU; its activations and CUDA graphs on a GPU
 IDLE_FREE_SHARE = 0.9  # a GPU with this much of its memory free is taken to be unused
@@ -88,7 +88,8 @@ def _on_cpu(work: Workload, memory: int) -> Placement:
     else:
         spare = _spare(work, usable_memory("cpu"), learner=0, count=1, takes_turns=False)
     tokens = max(MAX_NUM_SEQS_ON_CPU * (work.longest + BLOCK_SIZE_ON_CPU), 4 * work.wanted_context)
-    cache = max(min(tokens * work.token_bytes, spare // 3), _min_cache(work))
+    wanted = tokens * work.token_bytes + MAX_NUM_SEQS_ON_CPU * work.shape.state_bytes
+    cache = max(min(wanted, spare // 3), _min_cache(work))
     return Placement(_context(work, cache), cache_bytes=cache)
 
 
@@ -139,7 +140,7 @@ def _fixed_bytes(work: Workload, count: int) -> int:
 
 
 def _min_cache(work: Workload) -> int:
-    return 2 * (work.longest + BLOCK_SIZE_ON_CPU) * work.token_bytes
+    return 2 * ((work.longest + BLOCK_SIZE_ON_CPU) * work.token_bytes + work.shape.state_bytes)
 
 
 def _context(work: Workload, cache_bytes: int) -> int:
