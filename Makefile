@@ -1,9 +1,10 @@
 PYTHON ?= python3
 LOWEST ?= .venv-lowest
+OLDER_TRL ?= 1.9.2
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: quickstart test test-outer test-inner test-lowest lint bench gpu-check lab check-install
+.PHONY: quickstart test test-outer test-inner test-lowest lint bench peers gpu-check lab check-install
 
 quickstart: .venv/installed
 	$(BIN)/rollwise train quickstart $(ARGS)
@@ -39,7 +40,15 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-dev
+	$(MAKE) --no-print-directory peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# The benchmarks also compare with an older TRL, which shares the environment's other packages.
+peers: .peers/trl-$(OLDER_TRL)/installed
+
+.peers/trl-%/installed:
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) trl==$*
+	touch $@
 
 # It installs nothing, so it also runs offline, with the Python of a GPU image if there is no .venv.
 gpu-check:

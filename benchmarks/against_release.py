@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, chdir, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -196,7 +196,7 @@ def compare_speed(trees: dict[str, Path], job: Job) -> dict:
         programs = {}
         for side, tree in trees.items():
             with using(tree):
-                programs[side] = stack.enter_context(Program("benchmarks.sides.rollwise_side", asdict(job)))
+                programs[side] = stack.enter_context(Program("benchmarks.sides.rollwise_side", job.message()))
         show_plan_changes(*(program.at_start["plan"] for program in programs.values()))
         steps = []
         for number in range(job.steps):

@@ -14,7 +14,14 @@ ADAMW_BYTES = 28  # for each weight: it reads the weight, its gradient and two m
 @dataclass(frozen=True)
 class Group:
     prompt: Sequence[int]
-    lengths: Sequence[int]  # of its answers
+    lengths: Sequence[int]  # of its answers, in sampled tokens
+    sampled: Sequence[Sequence[int]] | None = None  # with several turns, for each token after the prompt: 1 if sampled
+
+    @property
+    def offsets(self) -> list[list[int]]:
+        """For each answer, how far after the prompt each sampled token is."""
+        masks = self.sampled or [[1] * length for length in self.lengths]
+        return [[offset for offset, sampled in enumerate(mask) if sampled] for mask in masks]
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,7 @@ class Work:
 
 
 class Arithmetic:
-    def __init__(self, config, groups: Sequence[Group], number_bytes: int) -> None:
+    def __init__(self, config, groups: Sequence[Group], number_bytes: int, lora_rank: int = 0) -> None:
         hidden, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
         queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
         self.groups, self.number_bytes = groups, number_bytes
@@ -38,44 +45,56 @@ class Arithmetic:
         prompts = [[], *sorted(list(group.prompt) for group in groups)]
         starts = [range(_in_common(before, prompt), len(prompt)) for before, prompt in pairwise(prompts)]
         # An answer's last token is never read.
-        answers = [range(len(group.prompt), len(group.prompt) + n - 1) for group in groups for n in group.lengths]
-        predicting = [range(len(group.prompt) - 1, len(group.prompt)) for group in groups] + answers
-        self.tokens, predictions = sum(map(len, starts + answers)), sum(map(len, predicting))
+        answers = [(len(group.prompt), offsets) for group in groups for offsets in group.offsets]
+        read = [at for run in starts for at in run] + [at + n for at, offsets in answers for n in range(offsets[-1])]
+        predicting = [len(group.prompt) - 1 for group in groups]
+        predicting += [at + n - 1 for at, offsets in answers for n in offsets[1:]]
+        self.tokens = len(read)
 
-        def beyond_keys_and_values(positions: list[range]) -> int:
-            attended = sum(sum(run) + len(run) for run in positions)
-            return sum(map(len, positions)) * hidden * (2 * queries + 3 * inner) + 2 * queries * attended
+        # In the last layer, a token that predicts no sampled token needs only its keys and values.
+        def in_all_layers(at_every_token: int, at_predictions: int) -> int:
+            return (layers - 1) * at_every_token + at_predictions
 
-        # In the last layer, a token that predicts no answer's token needs only its keys and values.
-        self.forward_flops = 2 * (
-            layers * self.tokens * hidden * 2 * keys
-            + (layers - 1) * beyond_keys_and_values(starts + answers)
-            + beyond_keys_and_values(predicting)
-            + predictions * self.head
-        )
+        passes = in_all_layers(len(read), len(predicting))
+        attention = 4 * queries * in_all_layers(sum(read) + len(read), sum(predicting) + len(predicting))
+        # Each matrix's inputs and outputs, and the number of rows that it multiplies.
+        matrices = [(hidden, keys, layers * len(read))] * 2 + [(hidden, queries, passes), (queries, hidden, passes)]
+        matrices += [(hidden, inner, passes)] * 2 + [(inner, hidden, passes)]
+        matmuls = 2 * (sum(ins * outs * rows for ins, outs, rows in matrices) + len(predicting) * self.head)
+        adapters = 2 * lora_rank * sum((ins + outs) * rows for ins, outs, rows in matrices)
+
+        self.trained = layers * lora_rank * sum(ins + outs for ins, outs, _ in matrices) or self.weights
+        self.frozen = self.weights if lora_rank else 0
+        # A sampler may merge the adapters into the weights, once a step.
+        self.sample_flops = matmuls + attention + min(adapters, 2 * lora_rank * self.body)
+        self.forward_flops = matmuls + attention + adapters
+        self.backward_flops = 2 * self.forward_flops
+        if lora_rank:  # a frozen matrix needs no gradient of its own, and the first layer's input none at all
+            first_queries = len(read) if layers > 1 else len(predicting)
+            first = first_queries * (queries + lora_rank) + 2 * len(read) * (keys + lora_rank)
+            self.backward_flops -= matmuls + 2 * hidden * first
 
     @property
     def sample(self) -> Work:
         """Each decoding step reads the weights, each unfinished answer's cache, and its prompt's once for the group."""
         passes = max(max(group.lengths) for group in self.groups)
         cache_reads = sum(
-            len(group.prompt) * (max(group.lengths) - 1) + sum(n * (n - 1) // 2 for n in group.lengths)
-            for group in self.groups
+            len(group.prompt) * (max(group.lengths) - 1) + sum(map(sum, group.offsets)) for group in self.groups
         )
         weight_bytes = passes * (self.body + self.head) * self.number_bytes
-        return Work(self.forward_flops, weight_bytes + (self.tokens + cache_reads) * self.cached_bytes)
+        return Work(self.sample_flops, weight_bytes + (self.tokens + cache_reads) * self.cached_bytes)
 
     @property
     def learn(self) -> Work:
         """Both passes read the weights. Activations are written and read once, and float32 gradients written once."""
-        weight_bytes = self.weights * (2 * self.number_bytes + 4 + ADAMW_BYTES)
-        return Work(3 * self.forward_flops, weight_bytes + 2 * self.tokens * self.activation_bytes)
+        weight_bytes = (self.frozen + self.trained) * 2 * self.number_bytes + self.trained * (4 + ADAMW_BYTES)
+        return Work(self.forward_flops + self.backward_flops, weight_bytes + 2 * self.tokens * self.activation_bytes)
 
 
-def arithmetic_of(model: str, step: dict, dtype: str) -> Arithmetic:
+def arithmetic_of(model: str, step: dict, dtype: str, lora_rank: int = 0) -> Arithmetic:
     """For a step as a trainer reports it."""
-    groups = [Group(encode(model, group["prompt"]), group["lengths"]) for group in step["groups"]]
-    return Arithmetic(_config_and_tokenizer(model)[0], groups, {"float32": 4, "bfloat16": 2}[dtype])
+    groups = [Group(encode(model, group["prompt"]), group["lengths"], group.get("sampled")) for group in step["groups"]]
+    return Arithmetic(_config_and_tokenizer(model)[0], groups, {"float32": 4, "bfloat16": 2}[dtype], lora_rank)
 
 
 def encode(model: str, prompt: list[dict]) -> list[int]:

@@ -20,7 +20,7 @@ from benchmarks.against_release import RELEASE, ROOT, TINY_TASK, interleaved_ste
 from benchmarks.arithmetic import encode
 from benchmarks.measuring import MODEL, write_json
 from benchmarks.turns import Program
-from benchmarks.workloads import WORKLOADS, Workload, gsm8k_parser
+from benchmarks.workloads import SAMPLING_WORKLOADS, Workload, gsm8k_parser
 from rollwise.chat.template import Chat
 from rollwise.config.loading import load
 from rollwise.episodes import TokenIds
@@ -140,7 +140,7 @@ def time_against_release(trees: dict[str, Path], model: str, dtype: str, batches
 
 
 def times(gsm8k: Path, model: str, dtypes: list[str], count: int) -> dict:
-    batches = {name: batches_of(workload, gsm8k, count, model) for name, workload in WORKLOADS.items()}
+    batches = {name: batches_of(workload, gsm8k, count, model) for name, workload in SAMPLING_WORKLOADS.items()}
     with tempfile.TemporaryDirectory() as scratch:
         trees = {"release": unpack(RELEASE, Path(scratch)), "tree": ROOT}
         shutil.copy(ROOT / SIDE, trees["release"] / SIDE)

@@ -7,18 +7,30 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 
 from benchmarks.measuring import THREADS, peak_bytes
 
 
-class Program:
-    """The driver's end of the pipe. `answer` serves the questions that the program asks during a turn."""
+class ProgramError(SystemExit):
+    """Ends the benchmark with the program's last output, unless it is caught."""
 
-    def __init__(self, module: str, job: dict, answer: Callable | None = None) -> None:
-        self.module, self.job, self.answer = module, job, answer
+
+class Program:
+    """The driver's end of the pipe. `answer` serves the questions that the program asks during a turn.
+
+    The program imports from `packages` first.
+    """
+
+    def __init__(self, module: str, job: dict, answer: Callable | None = None, packages: Path | None = None) -> None:
+        self.module, self.job, self.answer, self.packages = module, job, answer, packages
+        self.questions = 0  # asked so far
 
     def __enter__(self) -> "Program":
-        command, environment = [sys.executable, "-m", self.module], os.environ | {"OMP_NUM_THREADS": str(THREADS)}
+        command = [sys.executable, "-m", self.module]
+        environment = os.environ | {"OMP_NUM_THREADS": str(THREADS), "HF_HUB_DISABLE_TELEMETRY": "1"}
+        if self.packages:
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.packages), os.getenv("PYTHONPATH")]))
         with ExitStack() as stack:
             self.log = stack.enter_context(tempfile.TemporaryFile("w+"))
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log}
@@ -33,6 +45,7 @@ class Program:
     def turn(self) -> dict:
         reply = self._tell(None)
         while "question" in reply:
+            self.questions += 1
             reply = self._tell(self.answer(**reply["question"]))
         return reply
 
@@ -40,7 +53,7 @@ class Program:
         print(json.dumps(message), file=self.process.stdin, flush=True)
         if not (reply := self.process.stdout.readline()):
             self.log.seek(0)
-            sys.exit(f"{self.module} failed:\n{self.log.read()[-4000:]}")
+            raise ProgramError(f"{self.module} failed:\n{self.log.read()[-4000:]}")
         return json.loads(reply)
 
 

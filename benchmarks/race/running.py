@@ -1,9 +1,9 @@
-"""One trainer's run to the quickstart's target. Its weights are scored between its steps, off its clock."""
+"""The trainers' runs to the quickstart's target, taking turns. Weights are scored between steps, off the clock."""
 
 import io
 import tempfile
 from collections.abc import Callable
-from contextlib import redirect_stderr
+from contextlib import ExitStack, redirect_stderr
 from dataclasses import asdict, replace
 
 import rollwise
@@ -37,21 +37,24 @@ def held_out_score(model: str, seed: int) -> float:
         return rollwise.evaluate(model, config=RECIPE, overrides={"run.seed": seed})["eval/score"]
 
 
-def run_to_target(start: Callable[[Job], Program], job: Job) -> dict:
+def run_to_target(starts: dict[str, Callable[[Job], Program]], job: Job) -> dict[str, dict]:
+    """A side that has arrived drops out, and the other goes on."""
     from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-    machine, scores, seconds = measure_machine(), [held_out_score(job.model, job.seed)], []
-    with tempfile.TemporaryDirectory() as folder, start(replace(job, weights_to=folder)) as program:
+    machine, first = asdict(measure_machine()), held_out_score(job.model, job.seed)
+    runs = {side: {"reached": False, "seconds": 0.0, "step_seconds": [], "scores": [first]} for side in starts}
+    with ExitStack() as stack:
+        folders = {side: stack.enter_context(tempfile.TemporaryDirectory()) for side in starts}
         for part in (AutoConfig, AutoTokenizer, GenerationConfig):
-            part.from_pretrained(job.model).save_pretrained(folder)
-        while not (reached := scores[-1] >= scores[0] + GAIN) and len(seconds) < job.steps:
-            seconds.append(program.turn()["seconds"])
-            scores.append(held_out_score(folder, job.seed))
-            print(f"  step {len(seconds)}: {scores[-1]:.3f} from {scores[0]:.3f}, at {sum(seconds):.0f} s", flush=True)
-    return {
-        "reached": reached,
-        "seconds": sum(seconds),
-        "step_seconds": seconds,
-        "scores": scores,
-        "machine": asdict(machine),
-    }
+            loaded = part.from_pretrained(job.model)
+            for folder in folders.values():
+                loaded.save_pretrained(folder)
+        running = {side: stack.enter_context(starts[side](replace(job, weights_to=folders[side]))) for side in starts}
+        for step in range(1, job.steps + 1):
+            for side in [side for side in starts if not runs[side]["reached"]]:
+                run = runs[side]
+                run["step_seconds"].append(running[side].turn()["seconds"])
+                run["scores"].append(score := held_out_score(folders[side], job.seed))
+                run |= {"reached": score >= first + GAIN, "seconds": sum(run["step_seconds"])}
+                print(f"  {side}, step {step}: {score:.3f} from {first:.3f}, at {run['seconds']:.0f} s", flush=True)
+    return {side: run | {"machine": machine, "took_turns": len(starts) > 1} for side, run in runs.items()}

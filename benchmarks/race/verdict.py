@@ -16,6 +16,9 @@ def verdict(runs: dict[str, dict[str, dict]]) -> str:
     if seeds := sorted(runs["rollwise"].keys() & runs["trl"].keys(), key=int):
         ours, theirs = ([runs[side][seed] for seed in seeds] for side in ("rollwise", "trl"))
         lines += ["", f"Over seeds {', '.join(seeds)}: {_comparison(ours, theirs)}"]
+        lines += [f"The peer was {peer}." for peer in sorted({run["peer"] for run in theirs if "peer" in run})]
+        if not all(run.get("took_turns") for run in ours + theirs):
+            lines.append("The sides did not take turns in one run, so the machine's drift is in the ratio.")
     return "\n".join(lines)
 
 
@@ -26,7 +29,11 @@ def _comparison(ours: list[dict], theirs: list[dict]) -> str:
     bound = {(True, True): "", (True, False): "at least ", (False, True): "at most "}[arrived]
     plain = fmean(run["seconds"] for run in theirs) / fmean(run["seconds"] for run in ours)
     level = fmean(run["seconds"] * _flops(run) for run in theirs) / fmean(run["seconds"] * _flops(run) for run in ours)
-    return f"rollwise is {bound}{plain:.1f} times sooner, or {level:.1f} at equal matmul rates."
+    by_seed = [their["seconds"] / our["seconds"] for our, their in zip(ours, theirs, strict=True)]
+    return (
+        f"rollwise is {bound}{plain:.1f} times sooner, or {level:.1f} at equal matmul rates. "
+        f"By seed, the ratio is from {min(by_seed):.1f} to {max(by_seed):.1f}."
+    )
 
 
 def _flops(run: dict) -> float:

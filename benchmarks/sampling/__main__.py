@@ -14,7 +14,7 @@ from benchmarks.measuring import in_fresh_process, write_json
 from benchmarks.sampling import llama_cpp
 from benchmarks.sides.job import Job
 from benchmarks.turns import Program
-from benchmarks.workloads import WORKLOADS, by_workload, gsm8k_parser
+from benchmarks.workloads import SAMPLING_WORKLOADS, by_workload, gsm8k_parser
 
 BATCHES = 3
 
@@ -88,7 +88,7 @@ def show(speeds: dict[str, float]) -> None:
 
 def main() -> None:
     parser = gsm8k_parser("sampling", __doc__)
-    parser.add_argument("--workload", choices=WORKLOADS, action="append", help="all by default")
+    parser.add_argument("--workload", choices=SAMPLING_WORKLOADS, action="append", help="all by default")
     parser.add_argument("--llama", help=f"where {llama_cpp.PROGRAM} is, if not on PATH")
     for name in ("--generate", "--llama-flags"):
         parser.add_argument(name, type=by_workload, default={}, help="skips a search: its result, as --json writes it")
@@ -100,9 +100,9 @@ def main() -> None:
     machine, results = measure_machine(), {}
     print(machine)
     with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.workload or WORKLOADS:
+        for name in arguments.workload or SAMPLING_WORKLOADS:
             print(name, flush=True)
-            contest = Contest(WORKLOADS[name].job(arguments.gsm8k, BATCHES), machine, llama, Path(folder))
+            contest = Contest(SAMPLING_WORKLOADS[name].job(arguments.gsm8k, BATCHES), machine, llama, Path(folder))
             settings = arguments.generate.get(name) or contest.best_generate_settings()
             flags = llama and (arguments.llama_flags.get(name) or contest.best_llama_flags())
             show(speeds := contest.run(settings, flags))

@@ -1,7 +1,7 @@
 """What a trainer is asked to do. A turn is one step, and its report is the same for both."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from benchmarks.measuring import MODEL
@@ -13,7 +13,7 @@ class Job:
     steps: int
     groups: int
     group_size: int
-    new_tokens: int
+    new_tokens: int  # in each turn
     model: str = MODEL
     device: str = "cpu"
     lr: float = 1e-6
@@ -22,6 +22,13 @@ class Job:
     full_length: bool = False  # no token ends an answer; for rollwise only
     weights_to: str | None = None  # a folder, for the weights after each step
     settings: dict = field(default_factory=dict)  # the trainer's own
+    lora_rank: int = 0  # of an adapter on every linear layer; with 0, all weights are trained
+    turns: int = 1  # with more, each row has `replies`, one to follow each turn
+
+    def message(self) -> dict:
+        """For a side's process. An older commit's side knows neither adapters nor turns, so they go only if used."""
+        unused = {"lora_rank": 0, "turns": 1}
+        return {name: value for name, value in asdict(self).items() if (name, value) not in unused.items()}
 
 
 def save_weights(weights: Iterable, folder: str) -> None:

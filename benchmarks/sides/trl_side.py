@@ -1,29 +1,41 @@
-"""The steps of TRL's GRPOTrainer, with the loss that is closest to rollwise's default."""
+"""The steps of TRL's GRPOTrainer."""
 
 import tempfile
 import time
 
+import trl
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.measuring import random_scores, wait_for_gpu
+from benchmarks.measuring import wait_for_gpu
+from benchmarks.peer.settings import Peer
 from benchmarks.sides.job import Job, save_weights
+from benchmarks.sides.trl_config import grpo_config
+from benchmarks.sides.trl_rollout import Rollout
 from benchmarks.turns import TurnTaker
 
 
 class Reporter(TrainerCallback):
-    def __init__(self, turns: TurnTaker, job: Job) -> None:
-        self.turns, self.job = turns, job
+    def __init__(self, turns: TurnTaker, job: Job, rollout: Rollout | None) -> None:
+        self.turns, self.job, self.rollout = turns, job, rollout
+        self.masks = None  # with several turns, which tokens of each episode were sampled
+
+    def play(self, prompts, trainer) -> dict:
+        episodes = self.rollout(prompts, trainer)
+        self.masks = episodes["env_mask"]
+        return episodes
 
     def scores(self, prompts, completions, completion_ids, answer=None, **_):
         self.sampled, size = time.perf_counter(), self.job.group_size
+        lengths = list(map(sum, self.masks) if self.masks else map(len, completion_ids))
+        if len(lengths) != self.job.groups * size or not all(lengths):  # continuous batching only logs its failures
+            raise RuntimeError("TRL did not sample every answer")
         self.groups = [
-            {"prompt": prompts[start], "lengths": list(map(len, completion_ids[start : start + size]))}
+            {"prompt": prompts[start], "lengths": lengths[start : start + size]}
+            | ({"sampled": self.masks[start : start + size]} if self.masks else {})
             for start in range(0, len(prompts), size)
         ]
-        if not self.job.scored:
-            return random_scores(completions)
         questions, texts = ([chat[-1]["content"] for chat in chats] for chats in (prompts, completions))
         return self.turns.ask(questions=questions, texts=texts, answers=answer)
 
@@ -33,51 +45,33 @@ class Reporter(TrainerCallback):
     def on_step_begin(self, *_, **__):
         self.began = time.perf_counter()
 
-    def on_pre_optimizer_step(self, *_, **__):
-        wait_for_gpu()
-        self.gradients = time.perf_counter() - self.sampled
-
     def on_step_end(self, *_, model, **__):
         wait_for_gpu()
         sample, learn = self.sampled - self.began, time.perf_counter() - self.sampled
         if self.job.weights_to:
             save_weights(model.named_parameters(), self.job.weights_to)
-        self.turns.report(
-            groups=self.groups, seconds=sample + learn, sample=sample, learn=learn, gradients=self.gradients
-        )
+        self.turns.report(groups=self.groups, seconds=sample + learn, sample=sample, learn=learn)
 
 
 def main() -> None:
     turns = TurnTaker()
     job = Job(**turns.job)
-    reporter, micro_batch = Reporter(turns, job), job.settings["micro_batch"]
+    peer = Peer(**job.settings)
+    if trl.__version__ != peer.version:
+        raise RuntimeError(f"imported TRL {trl.__version__}, and not {peer.version}")
+    rollout = Rollout(job, keep_cache=peer.mode == "kept_cache") if job.turns > 1 else None
+    reporter, rank = Reporter(turns, job, rollout), job.lora_rank
+    adapter = rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
     with tempfile.TemporaryDirectory() as folder:
-        config = GRPOConfig(
-            output_dir=folder,
-            use_cpu=job.device == "cpu",
-            bf16=job.settings["bf16"],
-            model_init_kwargs={"dtype": "float32"},
-            gradient_checkpointing=False,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=job.groups * job.group_size // micro_batch,
-            num_generations=job.group_size,
-            max_completion_length=job.new_tokens,
-            mask_truncated_completions=job.scored,
-            temperature=1.0,
-            beta=0.0,
-            loss_type="dapo",
-            epsilon_high=0.28,
-            learning_rate=job.lr,
-            lr_scheduler_type="constant",
-            max_steps=job.steps,
-            seed=job.seed,
-            shuffle_dataset=False,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        rows = Dataset.from_list(job.rows)
-        GRPOTrainer(job.model, reporter.scores, args=config, train_dataset=rows, callbacks=[reporter]).train()
+        trl.GRPOTrainer(
+            job.model,
+            reporter.scores,
+            args=grpo_config(job, peer, folder),
+            train_dataset=Dataset.from_list(job.rows),
+            callbacks=[reporter],
+            peft_config=adapter or None,
+            rollout_func=reporter.play if rollout else None,
+        ).train()
 
 
 if __name__ == "__main__":

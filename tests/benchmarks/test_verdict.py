@@ -8,6 +8,15 @@ def run(seconds, reached=True, rate=1e11):
     return {"reached": reached, "seconds": seconds, "scores": [0.2, 0.7], "machine": machine}
 
 
+def test_the_race_gives_the_range_over_seeds_and_says_if_the_sides_ran_apart():
+    together = {"took_turns": True, "peer": "TRL 1.9.2"}
+    runs = {"rollwise": {"0": run(10) | together, "1": run(20) | together}}
+    runs["trl"] = {"0": run(80) | together, "1": run(100) | together}
+    assert verdict(runs).endswith("from 5.0 to 8.0.\nThe peer was TRL 1.9.2.")
+    runs["trl"]["1"] = run(100)
+    assert "did not take turns" in verdict(runs)
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs", "said"),
     [
