@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import rollwise
 from benchmarks.machine import measure_machine
@@ -54,7 +55,8 @@ def run_to_target(starts: dict[str, Callable[[Job], Program]], job: Job) -> dict
             for side in [side for side in starts if not runs[side]["reached"]]:
                 run = runs[side]
                 run["step_seconds"].append(running[side].turn()["seconds"])
-                run["scores"].append(score := held_out_score(folders[side], job.seed))
+                updated = any(Path(folders[side]).glob("*.safetensors"))  # not while every group has been flat
+                run["scores"].append(score := held_out_score(folders[side], job.seed) if updated else first)
                 run |= {"reached": score >= first + GAIN, "seconds": sum(run["step_seconds"])}
                 print(f"  {side}, step {step}: {score:.3f} from {first:.3f}, at {run['seconds']:.0f} s", flush=True)
     return {side: run | {"machine": machine, "took_turns": len(starts) > 1} for side, run in runs.items()}

@@ -29,7 +29,7 @@ class Reporter(ProgressLogger):
         self.turns.report(plan=open_run(self.folder).header["plan"])
 
     def stepped(self, row) -> None:
-        if self.job.weights_to:
+        if self.job.weights_to and self.weights:
             save_weights(self.weights.tensors(), self.job.weights_to)
         groups = [
             {"prompt": group["prompt"], "lengths": [episode["length"] for episode in group["episodes"]]}
