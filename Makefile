@@ -10,7 +10,8 @@ quickstart: .venv/installed
 	$(BIN)/rollwise train quickstart $(ARGS)
 
 # These take about as long as all the others.
-OUTER_TESTS := tests/distributed tests/install tests/docs tests/release tests/cli tests/diagnosis
+OUTER_TESTS := tests/distributed tests/install tests/docs tests/release tests/cli tests/diagnosis \
+	tests/families tests/test_parity.py tests/models
 
 test: .venv/installed-dev .venv/openenv/installed
 ifdef ARGS

@@ -248,8 +248,8 @@ class SamplingSettings(Section):
     timeout_s: Positive = 600
     """How long a vLLM server may take over one request, or to come back once it is lost."""
     weights_dir: str | None = None
-    """Where new weights are written for the vLLM servers, which must see it at the same path. By default, in the run
-    folder, or a temporary one if there is none."""
+    """Where new weights are written for the vLLM servers, which must see it at the same path. By default, shared
+    memory or the run folder: see [Weights](vllm.md#weights)."""
 
 
 class BatchSettings(Section):
