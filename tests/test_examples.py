@@ -15,6 +15,7 @@ from rollwise.learner.reference import Reference
 from rollwise.records.reading import open_run
 from tests.runs import ROWS, as_arguments, digits, groups_of
 from tests.sandbox.marks import needs_bubblewrap
+from tests.tiny_vision import save_vision_model
 
 ROOT = Path(__file__).parents[1]
 NEMO = ROOT.parent / "shared/configs/nemo-rl/examples"
@@ -63,6 +64,13 @@ def test_recipe(small, rows, recipe):
     result = rollwise.train(config=recipe, overrides=overrides)
     assert_trained(result.run_dir)
     assert "eval/score" in result.metrics[-1]
+
+
+def test_the_vision_recipe(small, tmp_path):
+    model = {"model.name": save_vision_model(tmp_path / "base")}
+    result = rollwise.train(config="vision", overrides=small | UNFILTERED | model)
+    assert_trained(result.run_dir)
+    assert all(group["thumbnails"] for group in groups_of(result.run_dir))
 
 
 @needs_bubblewrap
