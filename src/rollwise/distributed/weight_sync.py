@@ -14,7 +14,7 @@ from torch.func import functional_call
 from rollwise.distributed.shard_rounding import round_shard
 from rollwise.kernels.stochastic_rounding import stochastic_round
 from rollwise.learner.data_parallel import DataParallelGroup
-from rollwise.models.lora import adapted_layers, base_model_name, merged_weight
+from rollwise.models.merging import adapted_layers, base_model_name, merged_weight
 from rollwise.models.policy import Policy
 
 GatheredWeights = Iterator[tuple[list[str], Tensor]]  # a tied weight has several names

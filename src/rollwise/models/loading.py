@@ -1,14 +1,11 @@
 """Reads a model's config, tokenizer and weights, and reports what goes wrong as bad input."""
 
 import copy
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -18,7 +15,6 @@ from transformers import (
     PreTrainedConfig,
 )
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils.hub import cached_file
 from transformers.utils.quantization_config import Mxfp4Config
 
 from rollwise.config.schema import ModelSettings
@@ -29,6 +25,7 @@ from rollwise.models import quantization, saved_adapter
 from rollwise.models.families import decoder_of, vision_of
 from rollwise.models.overrides import differences, overridden, without_saving_changes
 from rollwise.models.sources import Location, find_source, reading
+from rollwise.models.stored_weights import stored_dtype, tensor_names
 from rollwise.models.vision import vision_tower
 from rollwise.models.weight_names import has_text_only_class
 
@@ -72,17 +69,8 @@ def load_config(settings: ModelSettings) -> PreTrainedConfig:
 
 def _without_absent_tower(config: PreTrainedConfig, weights: Location) -> PreTrainedConfig:
     """Some copies of Qwen3.5 keep the whole config, but only the language model's weights."""
-    if not has_text_only_class(config):
-        return config
-    with reading(weights.name, "weights"):
-        if index := weights.file("model.safetensors.index.json"):
-            names = list(json.loads(index.read_bytes())["weight_map"])
-        elif weights.is_local and (file := weights.file("model.safetensors")):
-            with safe_open(file, "pt") as stored:
-                names = stored.keys()
-        else:
-            return config
-    return config if any("visual." in name for name in names) else config.get_text_config()
+    names = tensor_names(weights) if has_text_only_class(config) else []
+    return config.get_text_config() if names and not any("visual." in name for name in names) else config
 
 
 def _is_mxfp4(config: PreTrainedConfig) -> bool:
@@ -237,24 +225,3 @@ def _mmap(settings: ModelSettings, config: PreTrainedConfig, dtype: torch.dtype,
         buffer.data = buffer.to(wanted[name].dtype) if name in saved else wanted[name]
     model.config.dtype = dtype
     return model
-
-
-def stored_dtype(settings: ModelSettings, min_dims: int = 0) -> torch.dtype:
-    """The 16-bit dtype of all weights with `min_dims` or more dimensions, or else float32, which loses nothing."""
-    if (found := find_source(settings)).merged:
-        return torch.float32
-    with _reading(settings, "weights", found.weights) as source:
-        root, revision = source["pretrained_model_name_or_path"], source["revision"]
-
-        def find(name: str) -> str | None:
-            return cached_file(root, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-
-        index = find("model.safetensors.index.json")
-        names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
-        kinds = set()
-        for file in filter(None, map(find, names)):
-            with safe_open(file, "pt") as stored:
-                tensors = map(stored.get_slice, stored.keys())
-                kinds |= {each.get_dtype() for each in tensors if len(each.get_shape()) >= min_dims}
-    floats = "+".join(kind for kind in kinds if "F" in kind)
-    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(floats, torch.float32)

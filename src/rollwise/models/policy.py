@@ -9,7 +9,8 @@ from torch import Tensor
 
 from rollwise.config.schema import Config, Lora
 from rollwise.models.loading import Model
-from rollwise.models.lora import Adapter, add_adapter, merged_weights
+from rollwise.models.lora import Adapter, add_adapter
+from rollwise.models.merging import merged_weights
 from rollwise.models.network import Network
 from rollwise.models.quantization import dequantize
 from rollwise.models.saved_adapter import read_weights, saved_name

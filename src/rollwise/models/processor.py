@@ -28,13 +28,13 @@ from rollwise.models.sources import Location, find_source, reading
 IMAGE_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
 PROCESSOR_FILES = (IMAGE_FILE, PROCESSOR_FILE, "video_preprocessor_config.json")
 
-# The tower's weights fix the first of these. The rest are for one call, and a saved processor does not keep them.
+# The tower's weights fix the first row. The next three are for one call, and a saved processor does not keep them.
 _FIXED = (
-    "do_normalize",  # without it, SmolVLM's tower takes a black tile for padding
     *("patch_size", "temporal_patch_size", "merge_size", "max_image_size", "image_seq_length"),
     *("return_tensors", "data_format", "input_data_format", "device", "disable_grouping", "return_row_col_info"),
     *("do_pan_and_scan", "pan_and_scan_min_crop_size", "pan_and_scan_max_num_crops"),
     "pan_and_scan_min_ratio_to_activate",
+    "do_normalize",  # without it, SmolVLM's tower would take a black tile for padding
 )
 _PILLOW_CLASSES = {"idefics3": "Idefics3ImageProcessorPil", "smolvlm": "SmolVLMImageProcessorPil"}
 _NOT_FOR_THE_TOWER = ("rows", "cols", "num_crops")

@@ -69,7 +69,7 @@ def load_components(
 
     launched = None
     if config.cluster.engine == "local":
-        compute = choose()
+        compute = choose(logger.notice)
         if task.samples and config.sampling.engine == "vllm" and not config.sampling.urls:
             work = Workload(config, shape, compute, learns, task.longest, _wanted_context(task))
             launched = task.closers.enter_context(launch_server(work, folder if learns else None, logger.notice))

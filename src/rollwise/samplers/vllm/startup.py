@@ -12,6 +12,7 @@ from rollwise.config.schema import Config
 from rollwise.errors import InputError, RunError
 from rollwise.models import loading
 from rollwise.models.compute_config import DTYPES
+from rollwise.models.stored_weights import stored_dtype
 from rollwise.models.weight_files import write_model
 from rollwise.models.weights import Weights
 from rollwise.samplers.vllm.connection import Connection, ServerError
@@ -117,7 +118,7 @@ def _has_rounded_to_nearest(servers: list[VllmServer], requirements: ServerRequi
         requirements.dtype == "bfloat16"
         and all(requirements.is_launched_with_model(server.info) for server in servers)  # never overwrite another
         and any(server.info.dtype in ("bfloat16", None) for server in servers)
-        and loading.stored_dtype(requirements.model) != DTYPES["bfloat16"]
+        and stored_dtype(requirements.model) != DTYPES["bfloat16"]
     )
 
 

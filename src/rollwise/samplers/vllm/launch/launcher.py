@@ -14,9 +14,9 @@ from pathlib import Path
 import torch
 
 from rollwise.errors import InputError, RunError
-from rollwise.models import loading
 from rollwise.models.compute_config import DTYPES
 from rollwise.models.memory_plan import GIB, usable_memory
+from rollwise.models.stored_weights import stored_dtype
 from rollwise.records.files import writing
 from rollwise.records.writing import VLLM_LOG
 from rollwise.samplers.vllm.connection import Connection, ServerError, UnavailableError
@@ -115,7 +115,7 @@ def _start_advice(installation: Installation, on_gpu: bool, extra: list[str]) ->
 def _shared_memory(work: Workload, notify: Callable[[str], None]) -> Path | None:
     """The folder in memory that takes the weights, unless it is too small or the user has named another."""
     model = work.config.model
-    stored = loading.stored_dtype(model)  # also downloads the files, so that a bad model.name is refused here
+    stored = stored_dtype(model)  # also downloads the files, so that a bad model.name is refused here
     if work.config.sampling.weights_dir is not None:
         return None
     dtype, shape = DTYPES[work.compute.dtype], work.shape
