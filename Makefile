@@ -11,9 +11,11 @@ quickstart: .venv/installed
 
 # These take about as long as all the others.
 OUTER_TESTS := tests/distributed tests/install tests/docs tests/release tests/cli tests/diagnosis \
-	tests/families tests/test_parity.py tests/models
+	tests/families tests/test_parity.py tests/models tests/kernels
 
+# The tests start hundreds of processes, each of which would compile the source if it may not write bytecode.
 test: .venv/installed-dev .venv/openenv/installed
+	$(BIN)/python -m compileall -q src
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
 else

@@ -1,10 +1,15 @@
 import functools
+import gc
 import os
 
 import pytest
 
 # Tiny models gain nothing from threads, and lose much to them on a busy machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that torch and transformers have imported
 
 
 @pytest.fixture(scope="session")

@@ -50,7 +50,7 @@ def check(rig, model, grads=True, **distribution):
     assert rig.metrics["ratio/mean"] == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", [*FUSED, *OTHERS])
+@pytest.mark.parametrize("family", [*FAMILIES, *OTHERS])  # the test of biases and norms has every fused family
 def test_logprobs_and_gradients_equal_plain_transformers(model_of, family, either_kernels):
     rig = Rig(model_of(family))
     assert rig.network.fast == (family not in PLAIN_PATH), rig.fallback

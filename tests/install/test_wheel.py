@@ -58,6 +58,6 @@ def test_its_command_runs_the_quickstart_from_an_empty_folder(wheel, model_of, t
 def test_every_extra_that_is_advised_exists():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     texts = [path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("src/**/*.py")]]
-    pattern = r'(?:pip install "(?:rollwise|\.)\[|install_advice\(\W)([a-z,]+)'
+    pattern = r'(?:pip install "(?:rollwise|\.)\[|install_advice\(\W)([a-z0-9,]+)'
     advised = {name for text in texts for names in re.findall(pattern, text) for name in names.split(",")}
     assert {"datasets", "tensorboard", "wandb"} <= advised <= extras.keys()

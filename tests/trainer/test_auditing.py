@@ -66,6 +66,7 @@ def test_train_warns_and_ends_as_it_would_have(tiny, tmp_path, capsys):
     assert "Warning: hackable_reward" in capsys.readouterr().err
     assert run(False) == with_audit and "hackable_reward" not in capsys.readouterr().err
     audited, plain = open_run(tmp_path / "True"), open_run(tmp_path / "False")
+    audited.header["plan"]["peak_bytes"] = plain.header["plan"]["peak_bytes"]  # it counts what this process holds
     assert audited.header == plain.header and read_audit(plain.paths)["exploits"] == []
     weights = weights_of(tmp_path / "False")
     assert all(tensor.equal(weights[name]) for name, tensor in weights_of(tmp_path / "True").items())

@@ -160,9 +160,7 @@ def test_a_run_folder_teaches_and_an_asynchronous_run_learns_from_it(tiny, tmp_p
 
 def test_the_teacher_computes_a_groups_prompt_once(tiny, teacher, tmp_path, learnt, monkeypatch):
     packs = []
-    before_each_call(
-        monkeypatch, Network, "packed_hidden_states", lambda network, pack, *_: packs.append((network, pack))
-    )
+    before_each_call(monkeypatch, Network, "packed_pass", lambda network, pack, *_: packs.append((network, pack)))
     rows = [{"prompt": "a" * 100 + row["prompt"]} for row in ROWS]
     train(tiny, tmp_path, DISTILL | {"teacher.name": teacher, "run.steps": 1}, rewards=[], rows=rows)
     pack = [pack for network, pack in packs if network.model.config.model_type == "qwen3"][-1]
@@ -225,7 +223,7 @@ def other_vocabulary(tmp_path):
         ({"teacher.name": "self", "teacher.prompt_template": "{prompt} {empty}"}, "'empty' is blank"),
         ({"teacher.name": "self", "teacher.url": "http://127.0.0.1:1"}, "each name a teacher"),
         ({"teacher.url": "http://127.0.0.1:1", "sampling.temperature": 0.7}, "only at temperature 1"),
-        ({"teacher.url": "http://me:secret@127.0.0.1:1"}, "teacher.url must be an address alone"),
+        ({"teacher.url": "http://me:secret@127.0.0.1:1"}, "teacher.url has a user, a password or a query"),
     ],
 )
 def test_a_teacher_that_cannot_teach_is_refused_before_any_weights_load(

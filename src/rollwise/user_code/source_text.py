@@ -10,8 +10,12 @@ from types import CodeType
 def source_of(code: CodeType) -> str | None:
     """The text of a function, or of the lambdas that start on a lambda's line. None for code made by `exec`."""
     linecache.checkcache(code.co_filename)
-    text = "".join(linecache.getlines(code.co_filename))
-    nodes = _functions_in(text).get((code.co_name, code.co_firstlineno), [])
+    return _source_in("".join(linecache.getlines(code.co_filename)), code.co_name, code.co_firstlineno)
+
+
+@functools.lru_cache(maxsize=1024)  # `get_source_segment` goes through the whole file at each call
+def _source_in(text: str, name: str, first_line: int) -> str | None:
+    nodes = _functions_in(text).get((name, first_line), [])
     return "\n".join(ast.get_source_segment(text, node) or "" for node in nodes) or None
 
 
