@@ -31,7 +31,9 @@ def test_a_large_vocabulary_never_has_all_its_logits_at_once():
     head, states = torch.nn.Linear(4, 150_000, bias=False), torch.randn(512, 4, requires_grad=True)
     rows, tokens, weights = torch.arange(8 * 2048) % 512, torch.randint(150_000, (8 * 2048,)), torch.randn(8 * 2048)
     with LargestTensor() as largest:
-        result = token_logprobs(states, head, Targets(rows, tokens, Distribution(), LogitTransform(), torch.float32))
+        result = token_logprobs(
+            states, head, Targets(rows.numpy(), tokens, Distribution(), LogitTransform(), torch.float32)
+        )
         got = gradients(result.filtered @ weights, states, head.weight)
     assert largest.size <= logprobs.LOGITS_PER_CHUNK["cpu"] < 512 * 150_000 / 4
 
@@ -49,7 +51,7 @@ def test_values_and_gradients_also_where_the_sampled_token_is_outside_the_cut(mo
     head, states = torch.nn.Linear(5, 20), torch.randn(8, 5, requires_grad=True)
     rows, tokens, weights = torch.randint(8, (30,)), torch.randint(20, (30,)), torch.randn(2, 30)
     result = token_logprobs(
-        states, head, Targets(rows, tokens, Distribution(0.7, top_k=top_k), transform, torch.float32)
+        states, head, Targets(rows.numpy(), tokens, Distribution(0.7, top_k=top_k), transform, torch.float32)
     )
 
     logits = head(states)[rows] * transform.scale
@@ -74,7 +76,7 @@ def test_the_entropys_gradient_is_autograds_without_all_the_logits_at_once(monke
     rows, tokens, weights = torch.randint(64, (200,)), torch.randint(500, (200,)), torch.randn(2, 200)
     leaves = states, head.weight, head.bias
     with LargestTensor() as largest:
-        targets = Targets(rows, tokens, Distribution(0.7), transform, torch.float32, entropy_grad=True)
+        targets = Targets(rows.numpy(), tokens, Distribution(0.7), transform, torch.float32, entropy_grad=True)
         result = token_logprobs(states, head, targets)
         got = gradients(result.entropy @ weights[0] + result.filtered @ weights[1], *leaves)
     assert largest.size == 8 * 500

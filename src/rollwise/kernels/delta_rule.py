@@ -15,6 +15,7 @@ from torch.nn.functional import normalize, pad
 
 from rollwise.kernels.cpu import recurrence as c_recurrence
 from rollwise.kernels.cpu.library import has_c_kernels
+from rollwise.kernels.transfers import to_device
 
 CHUNK_TOKENS = 64
 MIN_LOG_DECAY = -60.0  # a smaller decay counts as 0, since denormal floats are slow
@@ -42,7 +43,7 @@ class Segments:
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths, self.device = np.asarray(lengths), device
-        self.starts = torch.from_numpy(np.cumsum([0, *lengths])).to(device)
+        self.starts = to_device(np.cumsum([0, *lengths]), device)
 
     def __call__(self, inputs: DeltaInputs, initial: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs [tokens, heads, value_dim], and the final states. States are [segments, *state_shape]."""
@@ -106,7 +107,7 @@ class Segments:
         inside = offsets < lengths[order, None]
         tokens = np.where(inside, (lengths.cumsum() - lengths)[order, None] + offsets, lengths.sum())[inside[..., 0]]
         places = tokens.ravel().argsort(kind="stable")[: lengths.sum()]
-        on_device = (torch.from_numpy(each).to(self.device) for each in (order, tokens, places))
+        on_device = (to_device(each, self.device) for each in (order, tokens, places))
         return _Chunks(inside[..., 0].sum(1).tolist(), *on_device)
 
 

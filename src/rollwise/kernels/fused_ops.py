@@ -1,27 +1,34 @@
-"""RMSNorm, SwiGLU, RoPE and softmax: C kernels where available, and PyTorch otherwise."""
+"""RMSNorm, SwiGLU, RoPE and softmax: C or Triton kernels where available, and PyTorch otherwise."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
+from rollwise.kernels import torch_ops
 from rollwise.kernels.cpu import fused_ops as c_ops
 from rollwise.kernels.cpu import logits as c_logits
 from rollwise.kernels.cpu.library import has_c_kernels
+from rollwise.kernels.cuda import fused_ops as triton_ops
 
 
 def rms_norm(rows: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     """Normalises `rows` [tokens, width] in float32, and returns them in `dtype`."""
-    if not has_c_kernels(rows):
-        return torch.nn.functional.rms_norm(rows.float(), weight.shape, weight.float(), eps).to(dtype)
-    out: Tensor = (c_ops.RMSNorm.apply if torch.is_grad_enabled() else c_ops.rms_norm)(rows, weight, eps, dtype)
+    if has_c_kernels(rows):
+        out: Tensor = (c_ops.RMSNorm.apply if torch.is_grad_enabled() else c_ops.rms_norm)(rows, weight, eps, dtype)
+    elif triton_ops.RMSNorm.works(rows, weight, dtype):
+        out = triton_ops.RMSNorm.apply(rows, weight, eps, dtype)
+    else:
+        out = torch_ops.rms_norm(rows, weight, eps, dtype)
     return out
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`, each [tokens, intermediate]."""
-    if not has_c_kernels(gate):
-        return silu(gate) * up
-    out: Tensor = (c_ops.SwiGLU.apply if torch.is_grad_enabled() else c_ops.swiglu)(gate, up)
+    if has_c_kernels(gate):
+        out: Tensor = (c_ops.SwiGLU.apply if torch.is_grad_enabled() else c_ops.swiglu)(gate, up)
+    elif triton_ops.SwiGLU.works(gate, up):
+        out = triton_ops.SwiGLU.apply(gate, up)
+    else:
+        out = torch_ops.swiglu(gate, up)
     return out
 
 
@@ -32,11 +39,11 @@ def apply_rope(rows: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """
     if has_c_kernels(rows):
         out: Tensor = (c_ops.RoPE.apply if torch.is_grad_enabled() else c_ops.apply_rope)(rows, cos, sin)
-        return out
-    heads = rows.unflatten(1, (-1, cos.shape[1]))
-    first, second = heads.chunk(2, -1)
-    rotated: Tensor = (heads * cos[:, None]).addcmul_(torch.cat([-second, first], -1), sin[:, None])
-    return rotated.to(rows.dtype).flatten(1)
+    elif triton_ops.RoPE.works(rows, cos):
+        out = triton_ops.RoPE.apply(rows, cos, sin)
+    else:
+        out = torch_ops.apply_rope(rows, cos, sin)
+    return out
 
 
 def softmax_(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,6 +12,7 @@ from rollwise.kernels.cpu import recurrence as c_recurrence
 from rollwise.kernels.cpu.library import has_c_kernels
 from rollwise.kernels.delta_rule import DeltaInputs, Segments
 from rollwise.kernels.packing import Indices, Pack
+from rollwise.kernels.transfers import to_device
 
 
 class Recurrence(Protocol):
@@ -95,4 +96,4 @@ class TreeRecurrence:
         ]
 
     def _tensor(self, indexes: Indices) -> Tensor:
-        return torch.from_numpy(indexes.copy()).to(self.device)
+        return to_device(indexes.copy(), self.device)

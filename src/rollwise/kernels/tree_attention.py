@@ -12,6 +12,7 @@ from rollwise.kernels.attention import causal_mask, masked_attention
 from rollwise.kernels.cpu import attention as c_attention
 from rollwise.kernels.cpu.library import has_c_kernels
 from rollwise.kernels.packing import Branch, Indices, Pack
+from rollwise.kernels.transfers import to_device
 from rollwise.kernels.varlen_attention import VarlenAttention, supports_flash
 
 BLOCK_TOKENS = 192  # short branches share one call, up to this many queries
@@ -64,7 +65,7 @@ class FlashTreeAttention:
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
         keys = [_key_indices([branch]) for branch in pack.branches]
-        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self.keys = to_device(np.concatenate(keys), device)
         self.varlen = VarlenAttention(
             [branch.end - branch.start for branch in pack.branches], list(map(len, keys)), device
         )
@@ -105,7 +106,7 @@ class MaskedTreeAttention:
                 self.blocks.append([])
             self.blocks[-1].append(branch)
         keys = [_key_indices(block) for block in self.blocks]
-        self.keys, self.key_counts = torch.from_numpy(np.concatenate(keys)).to(device), [len(each) for each in keys]
+        self.keys, self.key_counts = to_device(np.concatenate(keys), device), [len(each) for each in keys]
         self.masks: dict[int | None, list[Tensor]] = {}  # by window
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
@@ -134,7 +135,7 @@ class MaskedTreeAttention:
         visible = (keys <= queries) & (queries < self.pack.subtree_end[keys])
         if window is not None:
             visible &= self.pack.positions[queries] - self.pack.positions[keys] < window
-        return torch.from_numpy(visible).to(self.device)
+        return to_device(visible, self.device)
 
 
 class TiledTreeAttention:
@@ -146,9 +147,7 @@ class TiledTreeAttention:
     def __init__(self, pack: Pack, device: torch.device, lookahead: Indices | None) -> None:
         self.pack, self.device, self.tokens = pack, device, np.arange(len(pack.tokens))
         self.last_visible = self.tokens if lookahead is None else self.tokens + lookahead
-        self.table = torch.from_numpy(np.stack([self.tokens, self.last_visible, pack.subtree_end, pack.positions])).to(
-            device
-        )
+        self.table = to_device(np.stack([self.tokens, self.last_visible, pack.subtree_end, pack.positions]), device)
         self.keys: dict[int | None, list[Tensor]] = {}  # of each tile, by window
 
     def __call__(
@@ -165,7 +164,7 @@ class TiledTreeAttention:
         visible = (self.tokens <= self.last_visible[tile].max()) & (self.pack.subtree_end > start)
         if window is not None:
             visible &= positions[tile].min() - positions < window
-        return torch.from_numpy(np.flatnonzero(visible)).to(self.device)
+        return to_device(np.flatnonzero(visible), self.device)
 
     def _attend(
         self,

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from rollwise.kernels.attention import causal_mask, masked_attention
+from rollwise.kernels.transfers import to_device
 
 # The kernel always takes fewer KV heads than query heads. Newer torch refuses them without this argument.
 _GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -22,7 +23,7 @@ class VarlenAttention:
     def __init__(self, queries: Sequence[int], keys: Sequence[int], device: torch.device) -> None:
         self.queries, self.keys = queries, keys
         self.query_starts, self.key_starts = (
-            torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device) for counts in (queries, keys)
+            to_device([0, *accumulate(counts)], device, torch.int32) for counts in (queries, keys)
         )
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None) -> Tensor:

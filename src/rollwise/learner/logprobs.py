@@ -1,15 +1,18 @@
 """Log-probs and entropy from hidden states, and their gradients, without ever holding all the logits."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from rollwise.kernels.cuda.logprobs import HeadLogProbs, Options
 from rollwise.kernels.fused_ops import softmax_
+from rollwise.kernels.packing import Indices
 from rollwise.kernels.projections import accumulate_grad, accumulate_grad_mm
 from rollwise.kernels.stochastic_rounding import cast_weight
+from rollwise.kernels.transfers import to_device
 from rollwise.models.distribution import Distribution
 from rollwise.models.memory_plan import LOGITS_PER_CHUNK, SAVED_LOGIT_CHUNKS
 from rollwise.models.network import LogitTransform
@@ -29,20 +32,23 @@ class LogProbs:
 class Targets:
     """The hidden state `rows[i]` predicts `tokens[i]`. A state may predict several tokens, in a shared prefix."""
 
-    rows: Tensor  # `[trained tokens]`, indexes into the hidden states
+    rows: Indices  # `[trained tokens]`, indexes into the hidden states; on the host, so that chunking needs no sync
     tokens: Tensor  # `[trained tokens]`, token ids
     distribution: Distribution
     transform: LogitTransform
     dtype: torch.dtype  # of the head's matmuls
     entropy_grad: bool = False
 
-    def chunks(self, rows: int, vocabulary: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def chunk_rows(self, vocabulary: int) -> int:
+        return max(1, LOGITS_PER_CHUNK[self.tokens.device.type] // vocabulary)
+
+    def chunks(self, rows: int, vocabulary: int) -> list[tuple[slice, Tensor, Tensor]]:
         """For each chunk of hidden states: its slice, the indexes of its targets, and their rows within it."""
-        size = max(1, LOGITS_PER_CHUNK[self.rows.device.type] // vocabulary)
+        size, order = self.chunk_rows(vocabulary), np.argsort(self.rows, kind="stable")
         starts = range(0, rows, size)
-        counts = torch.bincount(self.rows // size, minlength=len(starts)).tolist()  # the only CPU-GPU sync
-        for start, indexes in zip(starts, self.rows.argsort(stable=True).split(counts), strict=True):
-            yield slice(start, start + size), indexes, self.rows[indexes] - start
+        counts = np.bincount(self.rows // size, minlength=len(starts)).tolist()
+        tables = to_device(np.stack([order, self.rows[order] % size]), self.tokens.device).split(counts, 1)
+        return [(slice(start, start + size), table[0], table[1]) for start, table in zip(starts, tables, strict=True)]
 
 
 def token_logprobs(states: Tensor, head: torch.nn.Linear | None, targets: Targets) -> LogProbs:
@@ -52,7 +58,20 @@ def token_logprobs(states: Tensor, head: torch.nn.Linear | None, targets: Target
     """
     weight, bias = (None, None) if head is None else (head.weight, head.bias)
     with torch.autocast(states.device.type, enabled=False):
-        return LogProbs(*_ChunkedLogProbs.apply(states, weight, bias, targets))
+        with_triton = _with_triton(states, weight, bias, targets)
+        return with_triton or LogProbs(*_ChunkedLogProbs.apply(states, weight, bias, targets))
+
+
+def _with_triton(states: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Targets) -> LogProbs | None:
+    """None without the kernels, and under top-p or top-k, which need all of a row's probabilities."""
+    vocabulary, dtype = (states.shape[1], states.dtype) if weight is None else (len(weight), targets.dtype)
+    transform, distribution = targets.transform, targets.distribution
+    chunking = targets.chunk_rows(vocabulary), SAVED_LOGIT_CHUNKS * 4 // dtype.itemsize  # the plan counts float32
+    options = Options(dtype, transform.scale, transform.cap, distribution.temperature, *chunking)
+    if distribution.is_filtered or not HeadLogProbs.works(states.device, vocabulary, options):
+        return None
+    logprobs, entropy = HeadLogProbs.apply(states, weight, bias, targets.rows, targets.tokens, options)
+    return LogProbs(logprobs, logprobs, entropy if targets.entropy_grad else entropy.detach())
 
 
 def _logits(states: Tensor, weight: Tensor | None, bias: Tensor | None, targets: Targets) -> Tensor:
@@ -82,9 +101,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
         filtered, unfiltered, entropy = (states.new_empty(len(targets.rows), dtype=torch.float32) for _ in range(3))
         ctx.head = weight, bias
         weight, bias = (None if each is None else cast_weight(each, targets.dtype) for each in (weight, bias))
-        ctx.vocabulary = states.shape[1] if weight is None else len(weight)
+        ctx.chunks = targets.chunks(len(states), states.shape[1] if weight is None else len(weight))
         ctx.targets, ctx.probabilities = targets, {}
-        for span, indexes, rows in targets.chunks(len(states), ctx.vocabulary):
+        for span, indexes, rows in ctx.chunks:
             tokens, logits = targets.tokens[indexes], _logits(states[span], weight, bias, targets)
             chosen, probabilities = logits[rows, tokens], logits
             largest, log_sum, row_entropy = softmax_(probabilities)
@@ -107,7 +126,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         states, weight, bias = ctx.saved_tensors
         targets: Targets = ctx.targets
         d_states = torch.empty_like(states)
-        for span, indexes, rows in targets.chunks(len(states), ctx.vocabulary):
+        for span, indexes, rows in ctx.chunks:
             probabilities, cap_slope = ctx.probabilities.pop(span.start, None), None
             if probabilities is None:
                 logits = _logits(states[span], weight, bias, targets)

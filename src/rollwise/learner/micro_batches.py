@@ -12,6 +12,7 @@ from torch import Tensor
 from rollwise.episodes import Sample, TokenIds, by_group
 from rollwise.kernels.cpu_memory import trim_heap
 from rollwise.kernels.packing import Pack, pack, packed_size
+from rollwise.kernels.transfers import to_device
 from rollwise.learner.logprobs import LogProbs, Targets, token_logprobs
 from rollwise.models.distribution import Distribution
 from rollwise.models.network import LogitTransform, Network
@@ -29,7 +30,7 @@ class MicroBatch:
 
     def __init__(self, samples: Sequence[Sample], device: torch.device) -> None:
         def flat(values: list[Any], dtype: torch.dtype) -> Tensor:
-            return torch.as_tensor(np.concatenate(values), dtype=dtype, device=device)
+            return to_device(np.concatenate(values), device, dtype)
 
         self.samples = samples
         self.lengths = [sample.length for sample in samples]
@@ -37,7 +38,7 @@ class MicroBatch:
         self.positions = [np.flatnonzero(branch.mask) for branch in branches]  # of the trained tokens
         labels = [np.take(branch.token_ids, own) for branch, own in zip(branches, self.positions, strict=True)]
         self.labels = flat(labels, torch.int64)
-        self.sequence = torch.as_tensor(np.repeat(np.arange(len(samples)), self.lengths), device=device)
+        self.sequence = to_device(np.repeat(np.arange(len(samples)), self.lengths), device)
         self.advantages = flat([sample.advantages for sample in samples], torch.float32)
         recorded = [sample.sampler_logprobs for sample in samples if sample.sampler_logprobs is not None]
         assert len(recorded) in (0, len(samples)), "a batch is either all sampled or all given"
@@ -49,7 +50,7 @@ class MicroBatch:
         if not all(sample.sampler_routes for sample in self.samples):
             return None
         joined = bytearray().join(sample.sampler_routes for sample in self.samples)
-        return torch.frombuffer(joined, dtype=torch.int16).view(len(self.labels), -1).to(self.labels.device)
+        return to_device(torch.frombuffer(joined, dtype=torch.int16).view(len(self.labels), -1), self.labels.device)
 
     @cached_property
     def pack(self) -> Pack:
@@ -75,7 +76,7 @@ class MicroBatch:
                 rows, head, transform, routes = np.arange(len(states)), None, LogitTransform(), None
         if states.is_cpu and states.requires_grad:
             trim_heap()  # memory peaks at the logits, which are too large to reuse freed blocks
-        targets = Targets(network.long_tensor(rows), self.labels, distribution, transform, dtype, entropy_grad)
+        targets = Targets(rows, self.labels, distribution, transform, dtype, entropy_grad)
         return replace(token_logprobs(states, head, targets), routes=routes)
 
 

@@ -13,6 +13,7 @@ from rollwise.kernels.nf4 import is_quantized
 from rollwise.kernels.packing import Indices, Pack
 from rollwise.kernels.recurrence import Recurrence, TreeRecurrence
 from rollwise.kernels.stochastic_rounding import stochastic_round
+from rollwise.kernels.transfers import to_device
 from rollwise.kernels.tree_attention import TreeAttention
 from rollwise.models.blocks.block import ForwardPass
 from rollwise.models.decoder import blocks_of, is_fused
@@ -91,7 +92,7 @@ class Network:
         return self.transform.apply_(head(rows).float())
 
     def long_tensor(self, values: object) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.int64, device=self.device)
+        return to_device(values, self.device, torch.int64)
 
     @property
     def frozen_tower(self) -> torch.nn.ModuleList:

@@ -1,10 +1,12 @@
-"""A decode step over the paged KV cache in torch, with no CPU-GPU sync and with shapes that a CUDA graph can keep.
+"""A decode step over the paged KV cache, with no CPU-GPU sync and with shapes that a CUDA graph can keep.
 
 As in flash-decoding, the keys are split into chunks of one size, and the chunks' outputs are merged by their
 log-sum-exps. So no keys are padded to the longest sequence. A shared prefix's chunks take a group's queries together.
+A Triton kernel reads the chunks in place. Without it, torch gathers copies of them.
 """
 
 import math
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
@@ -12,6 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollwise.kernels.cuda.library import Results, passes, trial_inputs
+from rollwise.kernels.cuda.paged_attention import DecodeLayout, decode_attention
 from rollwise.kernels.packing import Indices
 from rollwise.samplers.native.batch import Batch, ranges
 from rollwise.samplers.native.block_manager import BLOCK_SIZE, blocks_for
@@ -127,23 +131,62 @@ class DecodeAttention:
             [5 * size, shape.blocks, 4 * shape.own_chunks, 4 * shape.shared_chunks, size * shape.chunks_per_sequence]
         )
         self.tokens, self.positions, self.rope_positions, self.slots, self.state_slots = by_sequence.view(5, size)
-        self.outputs = outputs.view(size, -1)
-        self.chunks = [
-            KeyChunks(some, width, block_tables, self.positions)
-            for chunks, width in ((own, 1), (shared, shape.group_width))
-            if len(chunks)
-            for some in chunks.view(4, -1).split(MAX_GATHERED_CHUNKS, dim=1)
-        ]
+        chunks = [(each.view(4, -1), width) for each, width in ((own, 1), (shared, shape.group_width)) if len(each)]
+        parts = outputs.view(size, -1)
+        self.layout = DecodeLayout(self.positions, block_tables, chunks, parts, CHUNK_TOKENS, BLOCK_SIZE)
+        self.in_torch = GatheredAttention(self.layout)
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, sinks: Tensor | None = None
     ) -> Tensor:
         keys, values = self.cache.layer(next(self.layer), key, value)
         keys[:, self.slots], values[:, self.slots] = key[0].to(keys.dtype), value[0].to(values.dtype)
+        sizes = query.shape[1], len(keys), keys.shape[2], values.shape[2]
+        if passes(_try_paged_attention, keys.device, sizes, query.dtype, keys.dtype, sinks is not None):
+            return decode_attention(query, keys, values, scale, window, sinks, self.layout)
+        return self.in_torch(query, keys, values, scale, window, sinks)
+
+
+def _try_paged_attention(
+    device: torch.device, sizes: tuple[int, ...], query_dtype: torch.dtype, cache_dtype: torch.dtype, has_sinks: bool
+) -> Results:
+    """Two sequences share a block. Then one has more than a chunk of its own, and the other has three keys."""
+    (heads, kv_heads, key_dim, value_dim), shared = sizes, BLOCK_SIZE
+    ends = shared + CHUNK_TOKENS + 5, shared + 3
+    blocks = blocks_for(ends[0])
+    own = [(0, 0, 0, 0), (0, 0, shared, ends[0]), (0, 0, ends[0] - 5, ends[0]), (1, blocks, shared, ends[1])]
+    tables = np.array(ends) - 1, [*range(blocks, 0, -1), blocks, 0], np.transpose(own), [[0], [0], [0], [shared]]
+    positions, block_tables, *chunks = (torch.tensor(each, device=device).contiguous() for each in tables)
+    parts = torch.tensor([[1, 2, 4], [3, 5, 0]], device=device)
+    layout = DecodeLayout(positions, block_tables, [(chunks[0], 1), (chunks[1], 2)], parts, CHUNK_TOKENS, BLOCK_SIZE)
+    cache = [((kv_heads, (blocks + 1) * BLOCK_SIZE, dim), cache_dtype) for dim in (key_dim, value_dim)]
+    *tensors, sinks = trial_inputs(device, ((1, heads, 2, key_dim), query_dtype), *cache, ((heads,), torch.float32))
+    query, keys, values = tensors
+    calls = [(query, keys, values, key_dim**-0.5, window, sinks if has_sinks else None) for window in (None, 7)]
+    return [decode_attention(*call, layout) for call in calls], [GatheredAttention(layout)(*call) for call in calls]
+
+
+class GatheredAttention:
+    """`decode_attention` in torch. Layers share its indices and masks."""
+
+    def __init__(self, layout: DecodeLayout) -> None:
+        self.layout = layout
+
+    @cached_property
+    def chunks(self) -> list["KeyChunks"]:
+        return [
+            KeyChunks(some, width, self.layout.block_tables, self.layout.positions)
+            for chunks, width in self.layout.chunks
+            for some in chunks.split(MAX_GATHERED_CHUNKS, dim=1)
+        ]
+
+    def __call__(
+        self, query: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, sinks: Tensor | None
+    ) -> Tensor:
         # [kv_heads, batch, query heads per KV head, head_dim]
         queries = (query[0].float() * scale).unflatten(0, (len(keys), -1)).transpose(1, 2)
         parts = [chunks.attend(queries, keys, values, window) for chunks in self.chunks]
-        outputs, lse = (torch.cat(each, 1)[:, self.outputs] for each in zip(*parts, strict=True))
+        outputs, lse = (torch.cat(each, 1)[:, self.layout.parts] for each in zip(*parts, strict=True))
         merged = (outputs * lse.softmax(2)).sum(2)
         if sinks is not None:
             merged *= (lse.logsumexp(2) - sinks.view(len(keys), 1, -1, 1)).sigmoid()
