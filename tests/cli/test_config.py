@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import typer
@@ -46,17 +44,3 @@ def test_a_path_may_hold_an_equals_sign_and_come_last(tmp_path):
     assert (settings.steps, settings.seed) == (3, 2)
     with pytest.raises(InputError, match=r"'other\.yaml' is not key=value"):
         settings_from([str(path), "other.yaml"], None)
-
-
-def test_torch_is_not_imported():
-    code = "import sys, rollwise.cli.config; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-@pytest.mark.parametrize("command", ["train", "probe"])
-def test_bad_data_is_refused_before_torch_is_imported(tmp_path, command):
-    (tmp_path / "rows.jsonl").write_text('{"prompt": "1?"}\n{"prompt": ""}\n')
-    code = "import sys; sys.modules['torch'] = None; from rollwise.cli.main import main; main()"
-    arguments = [command, "model.name=any", f"data.train={tmp_path / 'rows.jsonl'}"]
-    ended = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, cwd=tmp_path)
-    assert ended.returncode == 2 and "line 2" in ended.stderr, ended.stderr

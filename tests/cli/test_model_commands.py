@@ -3,6 +3,7 @@
 import importlib.metadata
 import io
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import rollwise
 from rollwise.cli import main
 from rollwise.cli.progress import TerminalLogger
 from rollwise.records.reading import open_run
+from tests.cli import without_torch
 from tests.runs import ROWS, as_arguments, same_weights, train, weights_of, write_task
 from tests.tiny import make_tokenizer, plain_model
 
@@ -148,17 +150,33 @@ def test_a_signal_saves_and_leaves_no_process(task, tmp_path, number, staleness)
     assert run.checkpoint_steps() == [run.metrics()[-1]["step"]]
 
 
-def test_commands_that_need_no_model_do_not_import_torch(tiny, tmp_path):
-    train(tiny, tmp_path)
-    script = (
-        "import sys\nfrom rollwise.cli.main import app\n"
-        "for arguments in (['--help'], ['train', '--help'], ['config', 'quickstart'],"
-        " *([name, sys.argv[1]] for name in ('doctor', 'report', 'show'))):\n"
-        "    app(arguments, standalone_mode=False)\n"
-        "assert 'torch' not in sys.modules"
-    )
-    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
+def test_torch_is_not_imported_to_refuse_bad_input_or_by_commands_that_need_no_model(tiny, tmp_path):
+    settings = write_task(tmp_path) | {"reward.isolate": False, "run.dir": str(tmp_path / "finished")}
+    run = rollwise.train(tiny, config=settings).run_dir
+    program = [sys.executable, without_torch.__file__, run]
+    done = subprocess.run(program, capture_output=True, text=True, check=False, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train model.name={huge}",
+        "train model.name={tiny} algorithm.preset=distill teacher.name={huge}",
+        "probe model.name={huge}",
+        "eval model.name={huge}",
+        "serve {huge} --port 0",
+    ],
+)
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_opened(command, tiny, tmp_path, line):
+    huge = shutil.copytree(tiny, tmp_path / "huge")
+    config = json.loads((huge / "config.json").read_text()) | {"intermediate_size": 2**36}
+    (huge / "config.json").write_text(json.dumps(config))
+    (huge / "model.safetensors").write_text("not weights")
+    settings = write_task(tmp_path) | {"reward.isolate": False, "run.dir": str(tmp_path / "run")}
+    words = [word.format(huge=huge, tiny=tiny) for word in line.split()]
+    status, _, said = command(*words, *([] if words[0] == "serve" else as_arguments(settings)))
+    assert status == 2 and "needs about" in said, said
 
 
 def test_the_terminal_view_has_a_bar_the_time_left_and_the_trend():

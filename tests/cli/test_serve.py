@@ -21,7 +21,7 @@ from rollwise.cli.main import app
 from rollwise.errors import InputError
 from rollwise.kernels.stochastic_rounding import stochastic_round
 from rollwise.rollout.serving import ServingBackend
-from rollwise.trainer import serving
+from rollwise.trainer import server_run
 from rollwise.trainer.export import export_checkpoint
 from tests.loopback import loopback_only
 from tests.runs import before_each_call, train
@@ -66,7 +66,7 @@ def responses_of(*words, requests=(REQUEST,), while_serving=lambda backend: None
         asked.append(pool.submit(post_all))
 
     with loopback_only(), ThreadPoolExecutor() as pool, pytest.MonkeyPatch.context() as patch:
-        before_each_call(patch, serving.Endpoint, "__enter__", lambda endpoint: urls.append(endpoint.base_url))
+        before_each_call(patch, server_run.Endpoint, "__enter__", lambda endpoint: urls.append(endpoint.base_url))
         before_each_call(patch, ServingBackend, "serve_forever", begin)
         result = invoke(*words, "--port", 0)
     assert result.exit_code == 0 and urls[0] in result.stdout
@@ -141,7 +141,7 @@ def test_an_adapter_equals_peft_and_is_not_rounded_away_in_bfloat16(model_of, tm
     model.save_pretrained(tmp_path / "small")
     before, after, loaded = plain_model(base).float(), model.merge_and_unload(), []
     with pytest.MonkeyPatch.context() as patch:
-        before_each_call(patch, serving, "choose_path", loaded.append)
+        before_each_call(patch, server_run, "choose_path", loaded.append)
         responses_of(tmp_path / "small", "model.dtype=bfloat16")
     start, exact, served = (torch.nn.utils.parameters_to_vector(m.parameters()) for m in (before, after, *loaded))
     change = exact - start
@@ -154,7 +154,7 @@ def test_an_adapter_equals_peft_and_is_not_rounded_away_in_bfloat16(model_of, tm
 @pytest.mark.parametrize("step", [[], ["--step", 2]])
 def test_a_run_is_served_in_bfloat16_with_stochastically_rounded_weights(run, monkeypatch, step):
     loaded = []
-    before_each_call(monkeypatch, serving, "choose_path", loaded.append)
+    before_each_call(monkeypatch, server_run, "choose_path", loaded.append)
     responses_of(run, "model.dtype=bfloat16", *step, requests=())
     for name, weight in plain_model(run / "model").named_parameters():
         assert loaded[0].get_parameter(name).equal(stochastic_round(weight, torch.bfloat16))
@@ -162,7 +162,7 @@ def test_a_run_is_served_in_bfloat16_with_stochastically_rounded_weights(run, mo
 
 def test_the_loaded_weights_are_freed_once_the_sampler_has_its_own(run, monkeypatch):
     loaded, alive = [], []
-    before_each_call(monkeypatch, serving, "choose_path", lambda m: loaded.extend(map(weakref.ref, m.parameters())))
+    before_each_call(monkeypatch, server_run, "choose_path", lambda m: loaded.extend(map(weakref.ref, m.parameters())))
     responses_of(run, "--step", 2, while_serving=lambda _: alive.extend(ref() is not None for ref in loaded))
     assert alive and not any(alive)
 

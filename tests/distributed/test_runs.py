@@ -18,7 +18,7 @@ import rollwise
 from rollwise.distributed import launch
 from rollwise.models.memory_plan import MemoryPlan
 from rollwise.records.reading import open_run
-from rollwise.trainer import wiring
+from rollwise.trainer import inputs
 from rollwise.trainer.export import export_checkpoint
 from rollwise.trainer.logger import ProgressLogger
 from tests.rollout.test_multi_turn import ThreeTurns
@@ -150,7 +150,7 @@ def test_what_cannot_work_is_refused_before_ray_starts(tiny, tmp_path, monkeypat
     with socket.socket() as closed, pytest.raises(rollwise.InputError, match=r"cluster\.address: cannot join"):
         closed.bind(("127.0.0.1", 0))
         train(tiny, tmp_path, TWO_AND_TWO | {"cluster.address": f"127.0.0.1:{closed.getsockname()[1]}"})
-    monkeypatch.setattr(wiring, "find_spec", lambda name: None)
+    monkeypatch.setattr(inputs, "find_spec", lambda name: None)
     with pytest.raises(rollwise.InputError, match=r'pip install "rollwise\[ray\]"'):
         train(tiny, tmp_path, TWO_AND_TWO)
 

@@ -49,7 +49,7 @@ def test_an_exported_nf4_adapter_says_what_it_was_trained_on(tiny, tmp_path):
     assert "load_in_4bit" in (tmp_path / "out/README.md").read_text()
     for settings, differs in (({}, True), ({"model.lora": True}, True), (NF4, False)):
         notices = []
-        check_stage(load(settings | {"model.name": str(tmp_path / "out")}).config, None, None, True, notices.append)
+        check_stage(load(settings | {"model.name": str(tmp_path / "out")}).config, None, True, notices.append)
         assert any("trained on nf4" in notice for notice in notices) == differs
 
 

@@ -25,7 +25,7 @@ IDS = torch.tensor([[1, 5, 6, 7]])
 
 @pytest.mark.parametrize("family", [*HYBRIDS, *MIXTURES, *VISION_FAMILIES])
 def test_a_run_learns_resumes_and_reloads(model_of, tmp_path, monkeypatch, family):
-    monkeypatch.setattr("rollwise.trainer.training._write_report", lambda *_: None)
+    monkeypatch.setattr("rollwise.trainer.training_run._write_report", lambda *_: None)
     sees = family in VISION_FAMILIES
     make, rows = (partial(save_vision_model, tmp_path / "base"), PICTURES) if sees else (model_of, ROWS)
     base = make(family, initializer_range=0.02)  # the usual start; the parity tests' wider one learns slowly

@@ -157,7 +157,7 @@ def test_a_save_that_fails_after_another_fault_is_told(tiny, tmp_path, monkeypat
 
 
 def test_a_report_that_fails_is_a_notice(tiny, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("rollwise.trainer.training.write_report", lambda _: 1 / 0)
+    monkeypatch.setattr("rollwise.trainer.training_run.write_report", lambda _: 1 / 0)
     assert train(tiny, tmp_path).ok and (tmp_path / "model/config.json").exists()
     assert "The report was not written: ZeroDivisionError" in capsys.readouterr().err
 

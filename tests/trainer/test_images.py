@@ -26,7 +26,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr("rollwise.trainer.training.load_components", lambda *_, **__: pytest.fail("weights loaded"))
+    monkeypatch.setattr("rollwise.trainer.training_run.load_components", lambda *_, **__: pytest.fail("weights loaded"))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,9 @@ SETTINGS = {
 def run_with_kills(model, folder, settings, kills=KILLS):
     # Forked from a server that has imported torch, as importing it for each restart would take minutes.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.runs", "rollwise.trainer.api", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(
+        ["tests.runs", "rollwise.trainer.training_run", "transformers.models.llama.modeling_llama"]
+    )
     rng, metrics = random.Random(0), folder / "metrics.jsonl"
     for rows in sorted(rng.randrange(STEPS - 12) for _ in range(kills)):
         process = context.Process(target=train, args=(model, folder, settings, [half_flat]))

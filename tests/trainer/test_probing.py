@@ -12,7 +12,7 @@ import rollwise
 from rollwise.records.reading import open_run
 from rollwise.rewards.judge import Judge
 from rollwise.samplers.native.engine import NativeSampler
-from rollwise.trainer import probe_sampling, training
+from rollwise.trainer import probe_sampling, training_run
 from tests.release.commands import command
 from tests.runs import SMALL, before_each_call
 
@@ -40,13 +40,13 @@ def probe(*arguments, status=1):
 
 def follow(printed, monkeypatch):
     """Runs the printed commands. Returns each stage's task."""
-    tasks, load = [], training.load_components
+    tasks, load = [], training_run.load_components
 
-    def noting(config, task, *others, **keywords):
+    def noting(task, *others, **keywords):
         tasks.append(task)
-        return load(config, task, *others, **keywords)
+        return load(task, *others, **keywords)
 
-    monkeypatch.setattr(training, "load_components", noting)
+    monkeypatch.setattr(training_run, "load_components", noting)
     first, second = [shlex.split(line) for line in printed.splitlines() if line.strip().startswith("rollwise train")]
     warmed, trained = command(*first[1:]), command(*second[1:], status=None)
     assert trained.status == 0 or "nothing to train on" in trained.stdout

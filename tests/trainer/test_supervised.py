@@ -151,7 +151,9 @@ def test_a_killed_run_resumes_bit_for_bit(tiny, tmp_path):
     settings = {"run.steps": 12, "run.checkpoint_every": 2, "run.eval_every": 3, "batch.minibatches": 2}
     settings |= {"optimizer.schedule": "cosine"}
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.runs", "rollwise.trainer.api", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(
+        ["tests.runs", "rollwise.trainer.training_run", "transformers.models.llama.modeling_llama"]
+    )
     process = context.Process(target=sft, args=(tiny, tmp_path / "a", settings), kwargs={"callbacks": kill_at_step_5})
     process.start()
     process.join()

@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 from rollwise.chat import vision
 from rollwise.chat.reasoning_tokens import ReasoningTokens
 from rollwise.config.schema import DataSettings
+from rollwise.data.chat_template import read_template
 from rollwise.episodes import REASONING_FIELDS, Message, TokenIds
 from rollwise.errors import InputError
 from rollwise.images import IMAGES, Image, TextPrompt, images_in, to_parts, with_parts, with_placeholders
@@ -235,16 +236,3 @@ class Chat:
                 nearest = difflib.get_close_matches(name, words, n=1)
                 fix = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it, or set data.chat_template."
                 raise InputError(f"data.chat_template_args: the model's chat template does not use {name!r}. {fix}")
-
-
-def read_template(settings: DataSettings) -> str | None:
-    """The text of data.chat_template, or None if the model's own template applies."""
-    template = settings.chat_template
-    if template is None or template == "none":
-        return None
-    if "{{" in template or "{%" in template:
-        return template
-    try:
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise InputError(f"data.chat_template is neither a Jinja template nor a readable file: {error}") from error

@@ -1,4 +1,4 @@
-"""`rollwise eval`. It imports torch only once its arguments are known to be good."""
+"""`rollwise eval`."""
 
 import json
 import re

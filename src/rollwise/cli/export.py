@@ -1,4 +1,4 @@
-"""`rollwise export`. It imports torch only once its arguments are known to be good."""
+"""`rollwise export`."""
 
 from pathlib import Path
 from typing import Annotated, Literal

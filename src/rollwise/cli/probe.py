@@ -1,4 +1,4 @@
-"""`rollwise probe`. It imports torch only once its arguments are known to be good."""
+"""`rollwise probe`."""
 
 from typing import Annotated
 
@@ -6,7 +6,6 @@ import typer
 
 from rollwise.cli.config import Arguments, settings_from
 from rollwise.cli.findings import AsJson, print_json, print_probe
-from rollwise.config.checks import require_trainable
 from rollwise.trainer.logger import ProgressLogger
 
 
@@ -28,14 +27,10 @@ def probe(
 ) -> None:
     """Say, before training, whether this model can learn this task."""
     loaded = settings_from(arguments, None)
-    require_trainable(loaded.config)
     from rollwise.trainer.job import Job
-    from rollwise.trainer.job_data import with_data_read
-
-    job = with_data_read(Job.of(loaded), hold_out=False)
     from rollwise.trainer.probing import run_probe
 
-    result = run_probe(job, groups, ProgressLogger(), seconds, rescore, arguments or [])
+    result = run_probe(Job.of(loaded), groups, ProgressLogger(), seconds, rescore, arguments or [])
     if as_json:
         print_json(result.to_json(), indent=None)
     else:

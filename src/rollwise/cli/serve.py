@@ -1,4 +1,4 @@
-"""`rollwise serve`. It imports torch only once it has its port."""
+"""`rollwise serve`."""
 
 import ipaddress
 import os

@@ -1,4 +1,4 @@
-"""`rollwise train`. It imports torch only once its settings and its data are known to be good."""
+"""`rollwise train`."""
 
 import json
 import sys
@@ -8,7 +8,6 @@ import typer
 from rollwise.cli.config import Arguments, Waive, settings_from
 from rollwise.cli.findings import AsJson
 from rollwise.cli.progress import logger_for
-from rollwise.config.checks import require_trainable
 from rollwise.records.format import Row, RunPaths
 from rollwise.text import plain
 from rollwise.trainer.logger import held_out_figures, print_line
@@ -18,16 +17,10 @@ def train(arguments: Arguments = None, waive: Waive = None, as_json: AsJson = Fa
     """Train a model. The same command resumes the run."""
     loaded = settings_from(arguments, waive)
     from rollwise.trainer.job import Job
-    from rollwise.trainer.job_data import with_data_read
-
-    job = Job.of(loaded)
-    if not loaded.blockers:
-        require_trainable(loaded.config)
-        job = with_data_read(job, hold_out=loaded.config.run.eval_every is not None)
     from rollwise.trainer.training import run_training
 
     with logger_for(sys.stderr if as_json else sys.stdout) as logger:
-        result = run_training(job, logger)
+        result = run_training(Job.of(loaded), logger)
     if as_json:
         folders = {"run_dir": str(result.run_dir), "model_dir": str(result.model_dir)}
         lines = [json.dumps(folders | {"ok": result.ok, "message": result.message, "metrics": result.metrics})]

@@ -6,9 +6,12 @@ from typing import Any
 
 from rollwise.data.columns import quoted
 from rollwise.data.content import PromptTemplate, field_text
+from rollwise.data.prompts import PromptSet
 from rollwise.data.rows import Column, pick
 from rollwise.episodes import Message, Prompt
 from rollwise.errors import InputError
+
+ROWS_SEARCHED_FOR_COLUMNS = 20  # of each source
 
 
 class TeacherPrompts:
@@ -46,3 +49,11 @@ class TeacherPrompts:
 
 def _row_of(prompt: Prompt) -> dict[str, Any]:
     return {**({} if prompt.answer is None else {"answer": prompt.answer}), **prompt.columns}
+
+
+def teacher_prompts(template: str | None, rows: PromptSet) -> TeacherPrompts | None:
+    """Refuses a template that names a column which the rows lack."""
+    if template is None:
+        return None
+    examples = [rows[i] for source in rows.sources for i in rows.rows_of(source)[:ROWS_SEARCHED_FOR_COLUMNS]]
+    return TeacherPrompts(template, examples)

@@ -9,8 +9,8 @@ import ray
 import torch
 
 from rollwise.algorithms.plugins import Plugin
-from rollwise.chat.template import read_template
 from rollwise.config.schema import Config
+from rollwise.data.chat_template import read_template
 from rollwise.distributed.actors import START_TIMEOUT_S, result_of
 from rollwise.distributed.engines import Engines
 from rollwise.distributed.learner_actor import CONTROL, LearnerActor

@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedConfig,
 )
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import logging
 from transformers.utils.quantization_config import Mxfp4Config
 
 from rollwise.config.schema import ModelSettings
@@ -34,6 +35,7 @@ Model = Any  # a transformers causal language model; its classes share no useful
 
 @contextmanager
 def _reading(settings: ModelSettings, part: str, location: Location) -> Iterator[dict[str, Any]]:
+    logging.disable_progress_bar()
     with reading(location.name, part):
         yield {
             "pretrained_model_name_or_path": location.name,

@@ -1,4 +1,7 @@
-"""Finds the files behind `model.name`: a model, a run folder, or a peft adapter and its base."""
+"""Finds the files behind `model.name`: a model, a run folder, or a peft adapter and its base.
+
+Only a name on the hub makes it import transformers.
+"""
 
 import functools
 import json
@@ -9,12 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-import transformers
-from transformers.utils.hub import cached_file
-
 from rollwise.config.schema import ModelSettings
 from rollwise.errors import InputError
+from rollwise.models.out_of_memory import is_torch_out_of_memory
 from rollwise.records.format import RunPaths
 from rollwise.records.reading import Run, open_run
 
@@ -45,8 +45,11 @@ class Location:
 
 @functools.cache
 def _hub_file(location: Location, name: str) -> Path | None:
+    from transformers.utils import hub, logging
+
+    logging.disable_progress_bar()
     with reading(location.name, "config"):
-        file = cached_file(
+        file = hub.cached_file(
             location.name,
             name,
             revision=location.revision,
@@ -85,12 +88,11 @@ def resolved(settings: ModelSettings) -> ModelSettings:
 @contextmanager
 def reading(name: str, part: str) -> Iterator[None]:
     """Reports what goes wrong as bad input."""
-    transformers.logging.disable_progress_bar()
     try:
         yield
-    except (torch.OutOfMemoryError, InputError):
-        raise
     except Exception as error:  # the hub, the file formats and each model raise types of their own
+        if isinstance(error, InputError) or is_torch_out_of_memory(error):
+            raise
         cause = " ".join(str(error).split())[:500].replace("`trust_remote_code=True`", "model.trust_remote_code=true")
         owner, slash, _ = name.partition("/")
         if slash and os.path.isdir(owner) and not os.path.exists(name):  # noqa: PTH110, PTH112 (Path's own may raise)
@@ -103,12 +105,17 @@ def find_source(settings: ModelSettings) -> ModelSource:
         return settings.source
     name = str(settings.name)
     location = Location.of(name, settings.revision)
-    if _is_missing_folder(name):
-        raise InputError(f"model.name: there is no folder {name}. Give a model's folder or its hub name.")
+    require_folder(name)
     source = _source_at(location, continues=settings.lora is not None, seen=())
     if settings.revision and location.is_local and source.weights != location:
         raise InputError(f"model.revision is for a hub name, and {name} is a folder. Remove model.revision.")
     return source
+
+
+def require_folder(name: str, setting: str = "model.name") -> None:
+    """Passes anything that may be a hub name."""
+    if _is_missing_folder(name):
+        raise InputError(f"{setting}: there is no folder {name}. Give a model's folder or its hub name.")
 
 
 def run_at(location: Location) -> Run | None:

@@ -11,7 +11,8 @@ from rollwise.trainer.job import Code, Overrides, PathLike, Reward, Settings, jo
 from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.probing import run_probe
 from rollwise.trainer.standalone_evaluation import run_evaluation
-from rollwise.trainer.training import TrainResult, run_training
+from rollwise.trainer.train_result import TrainResult
+from rollwise.trainer.training import run_training
 
 
 def train(

@@ -11,11 +11,12 @@ from rollwise.models.fingerprint import weights_fingerprint
 from rollwise.records.format import FORMAT, Header
 from rollwise.records.reading import Run, best_step
 from rollwise.rewards.ranges import SeenValues
+from rollwise.trainer.inputs import reward_code_names
 from rollwise.trainer.job import Job
 from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.plugins import plugin_names
-from rollwise.trainer.resuming import FIX, date_of, has_trained
-from rollwise.trainer.task import Task, reward_code_names
+from rollwise.trainer.resuming import date_of, require_same_prompts
+from rollwise.trainer.task import Task
 from rollwise.user_code.fingerprint import changed_values, code_digest, uncompared_values
 
 _NO_CODE = code_digest([], {})
@@ -28,12 +29,8 @@ def header_for(earlier: Run | None, job: Job, task: Task, step: int, logger: Pro
     config, fingerprint = job.config, task.train.fingerprint
     code, compared_from = code_digest(reward_code_names(config), job.functions), 0
     plugins = code_digest(plugin_names(config), job.functions)
-    if earlier is not None and earlier.header["data"] != fingerprint and has_trained(earlier):
-        raise InputError(
-            f"The training prompts are not those that {earlier.paths.root} began with, so its place among them has no "
-            f"meaning. The data has changed, or data.*, or what run.eval_every holds out. {FIX} If a notice says "
-            "that a row is kept as data, the run may have begun without that row: see docs/data.md."
-        )
+    if earlier is not None:
+        require_same_prompts(earlier, task.train)
     earlier_best: list[int] = []
     model_step = None
     if earlier is not None and step:

@@ -17,14 +17,17 @@ REPLACED = [
 ]
 
 
-def open_repository(name: str, public: bool) -> str:
-    """Creates it unless it exists, which also tests the token. Returns its full name."""
+def require_name_and_token(name: str) -> None:
     try:
         validate_repo_id(name)
     except ValueError as error:
         raise InputError(f"--push takes a repository, as USER/NAME. {error}") from None
     if huggingface_hub.get_token() is None:
         raise InputError("--push needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+
+
+def open_repository(name: str, public: bool) -> str:
+    """Creates it unless it exists, which also tests the token. Returns its full name."""
     try:
         api = huggingface_hub.HfApi()
         repository = api.create_repo(name, private=not public, exist_ok=True).repo_id

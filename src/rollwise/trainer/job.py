@@ -7,7 +7,6 @@ from typing import Any
 
 from rollwise.config.loading import Loaded, override_layer
 from rollwise.config.schema import FROM_PYTHON, Config
-from rollwise.data.dataset import Data
 from rollwise.errors import InputError
 from rollwise.rewards.functions import BUILT_INS
 from rollwise.trainer.logger import ProgressLogger
@@ -33,7 +32,6 @@ class Job:
     data: Mapping[str, Any] = field(default_factory=dict)  # by the source's name in the settings
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     blockers: Sequence[str] = ()  # why settings imported from another trainer cannot be trained with
-    read: Data | None = None  # the data, if a command has read it ahead
 
     @classmethod
     def of(cls, loaded: Loaded) -> "Job":

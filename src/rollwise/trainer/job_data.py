@@ -1,6 +1,5 @@
 """Reads a job's data. It imports torch only to learn whether a model sees the data's images."""
 
-from dataclasses import replace
 from functools import cache
 
 from rollwise.config.schema import Config
@@ -19,11 +18,6 @@ def read_data(job: Job, hold_out: bool) -> Data:
         seeded=config.environment.openenv is not None,
         sees_images=sees_images(config),
     )
-
-
-def with_data_read(job: Job, hold_out: bool) -> Job:
-    """A command calls this first, so that bad data is refused without the seconds that torch takes to import."""
-    return replace(job, read=read_data(job, hold_out))
 
 
 def sees_images(config: Config) -> SeesImages:

@@ -1,5 +1,6 @@
 """Builds the learner and the native sampler in this process."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import psutil
@@ -25,13 +26,20 @@ from rollwise.trainer.peak_memory import peak_bytes
 from rollwise.trainer.task import Task
 
 
+def require_fit(
+    config: Config, shape: ModelShape, compute: ComputeConfig, longest: int, learns: bool, notify: Callable[[str], None]
+) -> None:
+    """`load_engines` makes the plan that is used, as a vLLM server may have taken some memory by then."""
+    plan_memory(shape, config, compute, longest, usable_memory(compute.device), learns)
+    check_host_memory(shape, config, compute, learns, notify)
+
+
 def load_engines(
     config: Config, task: Task, shape: ModelShape, compute: ComputeConfig, logger: ProgressLogger, learns: bool
 ) -> Engines:
     memory, on_cpu = usable_memory(compute.device), compute.device == "cpu"
     already = psutil.Process().memory_info().rss if on_cpu else torch.cuda.memory_allocated(compute.device)
     memory_plan = plan_memory(shape, config, compute, task.longest, memory, learns)
-    check_host_memory(shape, config, compute, learns, logger.notice)
     # Weights that are trained stay in float32, whatever they are computed in.
     dtype = DTYPES[compute.dtype] if config.model.lora else torch.float32
     network, fallback = choose_path(

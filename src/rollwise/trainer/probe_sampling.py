@@ -12,11 +12,11 @@ from rollwise.episodes import Group, Stop
 from rollwise.errors import RunError
 from rollwise.rollout.generator import GroupGenerator, PendingGroup, derive_seed, training_params
 from rollwise.trainer.logger import ProgressLogger
+from rollwise.trainer.probing import MIN_GROUPS
 from rollwise.trainer.prompt_lengths import context_of
 from rollwise.trainer.task import Task
 
 DEFAULT_SECONDS = 120
-MIN_GROUPS = 2
 _FIRST_GROUPS = 4
 _PROGRESS_S = 10
 _LONGER_ANSWERS = (32, 128)  # the fewest and the most to sample with a higher limit

@@ -8,23 +8,12 @@ from rollwise.errors import InputError
 from rollwise.models import saved_adapter
 from rollwise.models.fingerprint import weights_fingerprint
 from rollwise.models.sources import Location, find_source, run_at
-from rollwise.records.format import RunPaths
 from rollwise.records.reading import Run
 
 
-def check_stage(
-    config: Config, earlier: Run | None, folder: Path | None, learns: bool, notify: Callable[[str], None]
-) -> None:
-    """`earlier` is the run that is resumed or evaluated, and `folder` is this run's."""
+def check_stage(config: Config, earlier: Run | None, learns: bool, notify: Callable[[str], None]) -> None:
+    """`earlier` is the run that is resumed or evaluated."""
     source = find_source(config.model)
-    if learns and folder is not None:
-        paths = RunPaths(folder.resolve())
-        for location in filter(None, (source.weights, *source.merged, source.continued)):
-            if location.is_local and Path(location.name).resolve() in (paths.model, paths.adapter):
-                raise InputError(
-                    f"model.name: this run starts from {location.name}, which it would overwrite. Choose another "
-                    "run.dir for a new stage, or keep the run's own model.name and raise run.steps to extend it."
-                )
     if earlier is not None and earlier.checkpoint_steps():
         require_same_start(earlier, config, learns)
     if config.sampling.engine == "vllm" and config.model.lora and source.merged:

@@ -11,9 +11,8 @@ from transformers import PreTrainedConfig
 from rollwise.chat.template import Chat
 from rollwise.config.schema import SELF, Config, ModelSettings
 from rollwise.data.prompts import PromptSet
-from rollwise.data.teacher_prompts import TeacherPrompts
+from rollwise.data.teacher_prompts import TeacherPrompts, teacher_prompts
 from rollwise.data.validation import BYTES_PER_MESSAGE
-from rollwise.episodes import Prompt
 from rollwise.errors import InputError
 from rollwise.learner.protocol import Learner
 from rollwise.models import loading
@@ -22,8 +21,6 @@ from rollwise.models.sources import resolved
 from rollwise.rollout.distillation import Distiller
 from rollwise.samplers.vllm.teacher import VllmTeacher
 from rollwise.trainer.prompt_lengths import LARGEST_MEASURED, context_of, image_bounds
-
-ROWS_SEARCHED_FOR_COLUMNS = 20  # of each source
 
 Notify = Callable[[str], None]
 
@@ -54,7 +51,7 @@ def open_teacher(
     config: Config, train: PromptSet, chat: Chat, student: PreTrainedConfig, closers: ExitStack, notify: Notify
 ) -> TeacherSetup:
     settings, model, shape, server, context = config.teacher, None, None, None, context_of(student)
-    prompts = None if settings.prompt_template is None else TeacherPrompts(settings.prompt_template, _examples(train))
+    prompts = teacher_prompts(settings.prompt_template, train)
     if settings.url is not None:
         server = closers.enter_context(closing(VllmTeacher(settings.url, config.sampling.timeout_s)))
         server.connect(chat.tokenizer)
@@ -91,10 +88,6 @@ def _require_same_vocabulary(student: Any, teacher: Any, config: Config) -> None
             f"student and {theirs.get(token, 'unknown')} for the teacher. The teacher scores the student's own token "
             "ids, so choose one with the same tokenizer. Or train on its answers, with algorithm.preset=sft."
         )
-
-
-def _examples(prompts: PromptSet) -> list[Prompt]:
-    return [prompts[i] for source in prompts.sources for i in prompts.rows_of(source)[:ROWS_SEARCHED_FOR_COLUMNS]]
 
 
 def _longest_prompt(

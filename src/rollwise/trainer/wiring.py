@@ -1,18 +1,14 @@
 """Builds the learner and the sampler, in this process or on a cluster."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 from rollwise.config.schema import Config
 from rollwise.diagnosis.room import longer_limit
-from rollwise.errors import InputError, RunError
-from rollwise.extras import install_advice
 from rollwise.kernels.cpu import library
 from rollwise.learner.protocol import Learner
 from rollwise.models import loading
@@ -27,10 +23,10 @@ from rollwise.samplers.protocol import Sampler
 from rollwise.samplers.vllm.launch.launcher import launch_server
 from rollwise.samplers.vllm.launch.placement import Workload
 from rollwise.samplers.vllm.sampler import VllmSampler, open_vllm
-from rollwise.trainer.local_engines import load_engines
+from rollwise.trainer.local_engines import load_engines, require_fit
 from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.prompt_lengths import context_of
-from rollwise.trainer.resuming import compute_for
+from rollwise.trainer.restoring import compute_for
 from rollwise.trainer.stages import check_stage, earlier_stage_notices
 from rollwise.trainer.task import Task
 
@@ -51,34 +47,52 @@ class Components:
         return self._generator
 
 
-def load_components(
-    config: Config, task: Task, earlier: Run | None, logger: ProgressLogger, learns: bool, folder: Path | None = None
-) -> Components:
-    """`folder` is where the learner will read or write checkpoints."""
+@dataclass(frozen=True)
+class ModelPlan:
+    """What is known of the model and the machine before any weights are read."""
+
+    config: Config
+    shape: ModelShape
+    compute: ComputeConfig | None  # None on Ray, where a learner's machine chooses
+    earlier: Run | None
+    learns: bool
+    folder: Path | None  # where the learner will read or write checkpoints
+
+
+def plan_model(
+    task: Task, earlier: Run | None, logger: ProgressLogger, learns: bool, folder: Path | None = None
+) -> ModelPlan:
+    """Refuses a model that cannot fit. On Ray, `start_cluster` does that, once it knows the machines."""
+    config = task.config
     if not task.samples:
         config = config.model_copy(update={"cluster": config.cluster.model_copy(update={"samplers": 0})})
-    meta_model = loading.load_meta_model(config.model, loading.load_config(config.model))
+    meta_model = loading.load_meta_model(config.model, deepcopy(task.model_config))
     if config.model.lora:
         with torch.device("meta"):
             add_adapter(meta_model, config.model.lora, config.run.seed, find_source(config.model))
-    check_stage(config, earlier, folder, learns, logger.notice)
+    check_stage(config, earlier, learns, logger.notice)
     for notice in earlier_stage_notices(config, evaluates=task.held_out is not None):
         logger.notice(notice)
     shape = replace(ModelShape.of(meta_model), teacher=task.teacher.shape if task.teacher else None)
-    choose = partial(compute_for, earlier, config)
-
-    launched = None
+    compute = None
     if config.cluster.engine == "local":
-        compute = choose(logger.notice)
+        compute = compute_for(earlier, config, logger.notice)
+        require_fit(config, shape, compute, task.longest, learns, logger.notice)
+    return ModelPlan(config, shape, compute, earlier, learns, folder)
+
+
+def load_components(task: Task, planned: ModelPlan, logger: ProgressLogger) -> Components:
+    config, shape, learns, folder = planned.config, planned.shape, planned.learns, planned.folder
+    launched = None
+    if (compute := planned.compute) is not None:
         if task.samples and config.sampling.engine == "vllm" and not config.sampling.urls:
             work = Workload(config, shape, compute, learns, task.longest, _wanted_context(task))
             launched = task.closers.enter_context(launch_server(work, folder if learns else None, logger.notice))
         engines = load_engines(config, task, shape, compute, logger, learns)
-    elif find_spec("ray") is None:
-        raise InputError(f"cluster.engine=ray needs Ray. {install_advice('ray')}")
     else:
         from rollwise.distributed.launch import start_cluster
 
+        choose = partial(compute_for, planned.earlier, config)
         engines = start_cluster(
             config, task.plugins.loss, shape, task.longest, choose, learns, folder, logger.notice, task.closers
         )
@@ -122,14 +136,3 @@ def _open_generator(sampler: Sampler, task: Task, logger: ProgressLogger) -> Gro
     if isinstance(generator.runner, AgentRunner):
         task.closers.enter_context(generator.runner.serving())
     return generator
-
-
-@contextmanager
-def explaining_out_of_memory() -> Iterator[None]:
-    """Turns an out-of-memory error that the learner's own retries do not cover into a RunError with advice."""
-    try:
-        yield
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        raise RunError(
-            "Out of memory. Stop other programs on the device, lower sampling.max_new_tokens, or use model.lora."
-        ) from error
