@@ -7,6 +7,7 @@ from pathlib import Path
 from rollwise.errors import InputError
 from rollwise.records.reading import Run, best_step, open_run
 from rollwise.trainer import hub
+from rollwise.trainer.heavy_imports import gc_paused
 
 
 def find_checkpoint(folder: Path, step: int | str | None) -> tuple[Run, Path]:
@@ -54,7 +55,8 @@ def export_checkpoint(
         require_empty(out)
     else:
         hub.require_name_and_token(push)
-    from rollwise.trainer.export_files import write_export
+    with gc_paused():
+        from rollwise.trainer.export_files import write_export
 
     write_export(run, checkpoint, out, dtype, adapter, push, public, notify)
     return checkpoint

@@ -10,6 +10,7 @@ from rollwise.diagnosis.probe import Probe
 from rollwise.errors import InputError
 from rollwise.models.out_of_memory import explaining_out_of_memory
 from rollwise.models.sources import find_source
+from rollwise.trainer.heavy_imports import gc_paused
 from rollwise.trainer.inputs import open_inputs
 from rollwise.trainer.job import Job
 from rollwise.trainer.job_data import read_data
@@ -41,7 +42,8 @@ def run_probe(
         if job.config.is_supervised:
             inputs = replace(inputs, plugins=Plugins.of(as_rl, PluginFinder(job.functions), logger.notice))
         find_source(job.config.model)
-        from rollwise.trainer.probe_run import probe_model
+        with gc_paused():
+            from rollwise.trainer.probe_run import probe_model
 
         return probe_model(job, inputs, as_rl, count, logger, seconds, rescore, arguments)
 

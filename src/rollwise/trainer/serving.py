@@ -14,6 +14,7 @@ from rollwise.errors import InputError
 from rollwise.models.sources import Location, as_named_by, find_source, run_at
 from rollwise.records.reading import Run
 from rollwise.trainer.export import find_checkpoint
+from rollwise.trainer.heavy_imports import gc_paused
 
 # The settings that serving reads, by section.
 _SETTINGS = {
@@ -44,7 +45,8 @@ def run_server(
     served = _find(name, overrides, step, notify)
     read_template(served.config.data)
     find_source(served.config.model)
-    from rollwise.trainer.server_run import serve_model
+    with gc_paused():
+        from rollwise.trainer.server_run import serve_model
 
     serve_model(served, name, listener, api_key, notify, announce)
 

@@ -13,6 +13,7 @@ from rollwise.models.sources import find_source
 from rollwise.records.format import Row
 from rollwise.records.reading import Run
 from rollwise.trainer.answers_path import AnswersPath
+from rollwise.trainer.heavy_imports import gc_paused
 from rollwise.trainer.inputs import open_inputs
 from rollwise.trainer.job import Job
 from rollwise.trainer.job_data import read_data
@@ -32,7 +33,8 @@ def run_evaluation(job: Job, saved: tuple[Run, Path] | None, logger: ProgressLog
                 "or save the answers unscored with --out answers.jsonl."
             )
         find_source(job.config.model)
-        from rollwise.trainer.evaluation_run import evaluate_model
+        with gc_paused():
+            from rollwise.trainer.evaluation_run import evaluate_model
 
         with explaining_out_of_memory():
             return evaluate_model(job, inputs, saved, answers, logger)

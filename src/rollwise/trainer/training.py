@@ -13,6 +13,7 @@ from rollwise.records.format import RunPaths
 from rollwise.records.reading import Run
 from rollwise.records.trackers import require_trackers
 from rollwise.records.writing import claim
+from rollwise.trainer.heavy_imports import gc_paused
 from rollwise.trainer.inputs import Inputs, open_inputs
 from rollwise.trainer.job import Job
 from rollwise.trainer.job_data import read_data
@@ -37,7 +38,8 @@ def run_training(job: Job, logger: ProgressLogger) -> TrainResult:
         resuming = earlier is not None and has_trained(earlier)
         with open_inputs(replace(job, config=config), data, logger, resuming) as inputs:
             _check_training(inputs, earlier, root)
-            from rollwise.trainer.training_run import train_model
+            with gc_paused():
+                from rollwise.trainer.training_run import train_model
 
             result, interrupt = train_model(job, inputs, earlier, root, logger)
     interrupt.pass_on()  # a signal that came during the last save
