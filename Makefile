@@ -14,7 +14,7 @@ OUTER_TESTS := tests/distributed tests/install tests/docs tests/release tests/cl
 	tests/families tests/test_parity.py tests/models tests/kernels
 
 # The tests start hundreds of processes, each of which would compile the source if it may not write bytecode.
-test: .venv/installed-dev .venv/openenv/installed
+test: .venv/installed-dev .venv/openenv/installed .venv/triton/installed
 	$(BIN)/python -m compileall -q src
 ifdef ARGS
 	$(BIN)/pytest $(ARGS)
@@ -76,4 +76,11 @@ check-install:
 .venv/openenv/installed: tests/envs/openenv-requirements.txt | .venv/installed
 	$(PYTHON) -m venv --clear --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D)/bin/python install --quiet --no-deps --no-compile --requirement $<
+	touch $@
+
+# The tests of the GPU's kernels need Triton, which would change what torch imports if it were in the environment.
+# It is built only for Linux. Elsewhere they skip.
+.venv/triton/installed: tests/kernels/cuda/triton-requirements.txt | .venv/installed
+	rm -rf $(@D) && mkdir $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
 	touch $@

@@ -1,12 +1,20 @@
 """The sampler and the learner on a GPU, against plain transformers on the CPU."""
 
+from contextlib import contextmanager
+
+import numpy as np
 import pytest
 import torch
 
+from rollwise.algorithms.losses import LOSSES
 from rollwise.kernels import delta_rule, varlen_attention
+from rollwise.kernels.cuda import library, logprobs
 from rollwise.kernels.tree_attention import FlashTreeAttention, MaskedTreeAttention
+from rollwise.samplers.native import decode_attention
 from tests.families import test_less_memory, test_vision
+from tests.kernels.cuda.cases import *  # noqa: F403
 from tests.kernels.test_tree_attention import random_pack
+from tests.learner.test_syncs import EVERY_TERM, learn_watched
 from tests.runs import train
 from tests.samplers.native.test_prefix_caching import check_logprobs, rig_of, run_agents
 from tests.test_parity import PROMPTS, check
@@ -15,6 +23,61 @@ from tests.tiny_vision import VISION_FAMILIES, save_vision_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = torch.device("cuda")
+
+
+@pytest.fixture
+def device():
+    """For the tests of the Triton kernels that come from `cases`."""
+    torch.manual_seed(0)
+    return CUDA
+
+
+@pytest.fixture(autouse=True)
+def no_triton_kernel_is_rejected():
+    """torch would take its place, and the test would pass without it."""
+    known = set(library._verdicts)
+    yield
+    assert all(passed for trial, passed in library._verdicts.items() if trial not in known)
+
+
+@pytest.mark.parametrize("native", ["1", "0"])
+def test_triton_kernels_run_unless_they_are_turned_off(model_of, monkeypatch, native):
+    names, kernel = set(), library._kernel
+    monkeypatch.setenv("ROLLWISE_NATIVE", native)
+    monkeypatch.setattr(library, "_verdicts", {})
+    monkeypatch.setattr(library, "_kernel", lambda name: (names.add(name), kernel(name))[1])
+    check(Rig(model_of("qwen3"), device="cuda"), plain_model(model_of("qwen3")))
+    assert len(names) == 9 * int(native) and all(library._verdicts.values())
+
+
+@pytest.mark.parametrize("sizes", [(16, 8, 128, 128), (8, 2, 256, 256), (64, 8, 64, 64)])
+def test_paged_attention_at_the_sizes_of_real_heads(sizes):
+    got, wanted = decode_attention._try_paged_attention(CUDA, sizes, torch.bfloat16, torch.bfloat16, True)
+    torch.testing.assert_close(got, wanted, atol=0.03, rtol=0)
+
+
+def test_logprobs_beyond_the_reach_of_32_bit_offsets():
+    vocab, count = 151936, 15000
+    logits = torch.zeros(count, vocab, dtype=torch.bfloat16, device=CUDA)
+    logits[-1].normal_()
+    options, tokens = logprobs.Options(torch.bfloat16, 1.0, None, 1.0, count, 0), torch.tensor([7], device=CUDA)
+    got, _ = logprobs.HeadLogProbs.apply(logits, None, None, np.array([count - 1]), tokens, options)
+    assert_close(got[0], logits[-1].float().log_softmax(0)[7])
+
+
+@pytest.mark.parametrize("loss", sorted(LOSSES.keys() - {"sft"}))
+@pytest.mark.parametrize("settings", [{}, {"model.lora": True, "sampling.top_k": 5}])
+def test_no_sync_between_micro_batches(model_of, loss, settings):
+    @contextmanager
+    def refusing_syncs():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    settings = settings | EVERY_TERM | {"algorithm.loss": loss}
+    learn_watched(Rig(model_of("qwen3"), settings, dtype="bfloat16", device="cuda", micro=45), refusing_syncs)
 
 
 @pytest.mark.parametrize("family", [*FUSED, *OTHERS])

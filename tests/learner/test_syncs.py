@@ -79,7 +79,7 @@ def syncs_of(folder, settings=None, **options):
     return set(found)
 
 
-@pytest.mark.parametrize("loss", sorted(LOSSES.keys() - {"sft"}))
+@pytest.mark.parametrize("loss", sorted(LOSSES.keys() - {"sft"}))  # which is only `-logprobs`, and needs a dataset
 def test_no_built_in_loss_syncs(tiny, no_compiler, loss):
     assert not syncs_of(tiny, {"algorithm.loss": loss} | EVERY_TERM)
 

@@ -92,11 +92,9 @@ class RoPE(torch.autograd.Function):
 
 def _rotate(rows: Tensor, angles: tuple[Tensor, Tensor], transposed: bool) -> Tensor:
     out, head_dim = rows.new_empty(rows.shape), angles[0].shape[1]
-    heads, columns = rows.shape[1] // head_dim, power_of_two(head_dim // 2)
-    tile_heads = min(power_of_two(heads), max(TILE // (2 * columns), 1))
-    sizes = {"HEADS": heads, "HALF": head_dim // 2, "ROWS": tile_heads, "COLUMNS": columns}
-    grid = len(rows), ceil_div(heads, tile_heads)
-    launch("fused_ops.rope", grid, *_strided(rows), *angles, out, TRANSPOSED=transposed, **sizes)
+    count, tiling = rows.numel() // head_dim, _tiling(head_dim // 2)
+    constants = {"HEADS": rows.shape[1] // head_dim, "HALF": head_dim // 2, "TRANSPOSED": transposed, **tiling}
+    launch("fused_ops.rope", (ceil_div(count, tiling["ROWS"]),), *_strided(rows), *angles, out, count, **constants)
     return out
 
 

@@ -112,29 +112,28 @@ def swiglu_backward(
     tl.store(d_ups + at, d_product * gate * sigmoid, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def rope(
     rows: tl.tensor,
     stride: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     out: tl.tensor,
+    count: tl.tensor,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
-    """A program rotates some heads of one token. Dimension i is paired with i + HALF."""
-    token = tl.program_id(0).to(tl.int64)
-    head, column, inside = _tile(tl.program_id(1), 0, HEADS, HALF, ROWS, COLUMNS)
-    angle, has_angle = token * 2 * HALF + column, column < HALF
-    first_cos, second_cos = _read(cos + angle, has_angle), _read(cos + angle + HALF, has_angle)
-    into_first, into_second = -_read(sin + angle, has_angle), _read(sin + angle + HALF, has_angle)
+    """A tile's row is one of the `count` heads of all the tokens. Dimension i is paired with i + HALF."""
+    head, column, inside = _tile(tl.program_id(0), 0, count, HALF, ROWS, COLUMNS)
+    token = head // HEADS
+    angle = token * 2 * HALF + column
+    into_first, into_second = -_read(sin + angle, inside), _read(sin + angle + HALF, inside)
     if TRANSPOSED:
         into_first, into_second = into_second, into_first
-    source = rows + token * stride + head * 2 * HALF + column
+    source, target = rows + token * stride + head % HEADS * 2 * HALF + column, out + head * 2 * HALF + column
     first, second = _read(source, inside), _read(source + HALF, inside)
-    target = out + (token * HEADS + head) * 2 * HALF + column
-    tl.store(target, first * first_cos + second * into_first, inside)
-    tl.store(target + HALF, second * second_cos + first * into_second, inside)
+    tl.store(target, first * _read(cos + angle, inside) + second * into_first, inside)
+    tl.store(target + HALF, second * _read(cos + angle + HALF, inside) + first * into_second, inside)
