@@ -40,8 +40,15 @@ def save_random_model(folder: Path, shape: dict, device: str = "cpu", tokenizer=
     return str(folder)
 
 
-def _numbers_tokenizer(size: int) -> PreTrainedTokenizerFast:
+def save_random_chat_model(folder: Path, shape: dict, device: str = "cpu") -> str:
+    """With the chat template and the end token that TRL needs. That token is no likelier than any other."""
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = _numbers_tokenizer(shape["vocab_size"] - 1, chat_template=template, eos_token="<e>", pad_token="<e>")
+    return save_random_model(folder, shape, device, tokenizer)
+
+
+def _numbers_tokenizer(size: int, **options) -> PreTrainedTokenizerFast:
     """The text of token 17 is `17`."""
     core = Tokenizer(models.WordLevel({str(index): index for index in range(size)}, unk_token="0"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=core)
+    return PreTrainedTokenizerFast(tokenizer_object=core, **options)

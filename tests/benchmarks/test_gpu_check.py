@@ -1,6 +1,7 @@
 """The GPU check's own logic, at a tiny size on the CPU."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -15,7 +16,6 @@ SOUND = {"estimate_error": 0.1, "mismatch_kl": 1e-4, "update_norm": 1, "answer_t
 
 
 def test_a_check_writes_its_figures_and_goes_on_after_a_failure(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_check, "run_tests", lambda *_: {"passed": 1, "faults": []})
     within = gpu_check._within  # only the measured run needs a process of its own
 
     def where(limit_s, function, *arguments):
@@ -23,8 +23,8 @@ def test_a_check_writes_its_figures_and_goes_on_after_a_failure(tmp_path, monkey
 
     monkeypatch.setattr(gpu_check, "_within", where)
     runs = {"broken": (TINY | {"model_type": "none"}, CASE), "tiny": (TINY, CASE)}
-    assert not gpu_check.check("cpu", [], runs, tmp_path / "out.json", 600)
-    broken, tiny = json.loads((tmp_path / "out.json").read_text())["runs"].values()
+    assert not gpu_check.check([partial(gpu_check.models_part, runs, "cpu")], tmp_path / "out.json", 600)
+    broken, tiny = json.loads((tmp_path / "out.json").read_text())["results"].values()
     assert "ValueError" in broken["faults"][0] and tiny["faults"] == []
     assert tiny["answer_tokens"] == 6 and tiny["tokens_per_second"] > 0
     assert tiny["estimate_gib"] == pytest.approx(tiny["peak_gib"], rel=0.2)
