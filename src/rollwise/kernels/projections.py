@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rollwise.kernels.cpu_memory import empty_temporary
+from rollwise.kernels.matmul import add_matmul_, matmul, operand
 from rollwise.kernels.stochastic_rounding import autocast_dtype, cast_weight, rounded_rows
 
 InputFn = Callable[..., Tensor]  # computes a projection's input (a norm, SwiGLU); its last argument is the dtype
@@ -30,14 +30,14 @@ def accumulate_grad(weight: Tensor, gradient: Tensor) -> None:
 def accumulate_grad_mm(weight: Tensor, left: Tensor, right: Tensor) -> None:
     """`weight.grad += left @ right`, in place where possible. Autograd would allocate the product first."""
     if weight.grad is not None and weight.grad.dtype == left.dtype:
-        weight.grad.addmm_(left, right)
+        add_matmul_(weight.grad, left, right)
     elif left.is_cuda and weight.dtype != left.dtype:  # cuBLAS accumulates in float32, and can return that
         if weight.grad is None:
             weight.grad = torch.mm(left, right, weight.dtype)
         else:
             torch.addmm(weight.grad, left, right, weight.dtype, out=weight.grad)
     else:
-        accumulate_grad(weight, left @ right)
+        accumulate_grad(weight, matmul(left, right))
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,7 @@ class _LinearWeights:
     def forward(self, rows: Tensor) -> Tensor:
         """From [tokens, in_features] to [tokens, out_features]."""
         dtype = rows.dtype
-        out = empty_temporary((len(rows), len(self.weight)), dtype, rows.device)
-        torch.mm(rows, cast_weight(self.weight, dtype).T, out=out)
+        out = matmul(rows, operand(self.weight, rows).T)
         if self.bias is not None:
             out += cast_weight(self.bias, dtype)
         if self.adapter:
@@ -73,8 +72,8 @@ class _LinearWeights:
 
     def backward(self, rows: Tensor, d_out: Tensor, d_rows: Tensor | None) -> Tensor:
         """Accumulates the weights' `.grad`, and returns `d_rows` [tokens, in_features] with this layer's added."""
-        dtype, weight = rows.dtype, cast_weight(self.weight, rows.dtype)
-        d_rows = d_out @ weight if d_rows is None else d_rows.addmm_(d_out, weight)
+        dtype, weight = rows.dtype, operand(self.weight, rows)
+        d_rows = matmul(d_out, weight) if d_rows is None else add_matmul_(d_rows, d_out, weight)
         if self.weight.requires_grad:
             accumulate_grad_mm(self.weight, d_out.T, rows)
         if self.bias is not None and self.bias.requires_grad:

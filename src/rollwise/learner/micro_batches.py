@@ -65,7 +65,7 @@ class MicroBatch:
                 packed = np.concatenate([path[own] for path, own in zip(self.pack.paths, predictors, strict=True)])
                 packed, rows = np.unique(packed, return_inverse=True)  # samples with one prefix share its rows
                 inputs, wanted = network.packed_pass(self.pack), network.long_tensor(packed)
-                states = network.hidden_states(inputs).index_select(0, wanted)
+                states = network.hidden_states(inputs, wanted)
                 routes = inputs.stacked_routes()[wanted[network.long_tensor(rows)]] if inputs.routes else None
                 head, transform = network.model.get_output_embeddings(), network.transform
             else:

@@ -62,6 +62,7 @@ def fuse(model: Any, family: Decoder) -> None:
     for layer, blocks in zip(decoder.layers, by_layer, strict=True):
         layer.blocks, layer.forward = blocks, partial(_layer_forward, layer)
     embedding.forward = partial(_embedding_forward, embedding)
+    decoder.run_layers = partial(_run_layers, decoder)
     decoder.forward, decoder.rollwise_fused = partial(_decoder_forward, decoder, family), True
 
 
@@ -69,7 +70,7 @@ def unfuse(model: Any) -> None:
     decoder = model.get_decoder()
     for layer in decoder.layers:
         del layer.blocks, layer.forward
-    del decoder.embed_tokens.forward, decoder.forward, decoder.rollwise_fused
+    del decoder.embed_tokens.forward, decoder.forward, decoder.run_layers, decoder.rollwise_fused
 
 
 def _embedding_forward(embedding: torch.nn.Embedding, tokens: Tensor) -> Tensor:
@@ -78,20 +79,34 @@ def _embedding_forward(embedding: torch.nn.Embedding, tokens: Tensor) -> Tensor:
 
 
 def _decoder_forward(decoder: Any, family: Decoder, inputs: ForwardPass) -> Tensor:
-    hidden, after_layers = family.embed(decoder, inputs.tokens), []
+    hidden = family.embed(decoder, inputs.tokens)
     if inputs.images:
         rows, features = inputs.images
-        embeddings, *after_layers = features.float().unbind(1)
-        hidden = hidden.index_copy(0, rows, embeddings)
+        hidden = hidden.index_copy(0, rows, features[:, 0].float())
     inputs.rope = family.rope(decoder, hidden, inputs.positions)
+    return family.final_norm(decoder).of(decoder.run_layers(hidden, inputs))
+
+
+def _run_layers(decoder: Any, hidden: Tensor, inputs: ForwardPass) -> Tensor:
+    """Returns the residual stream at the tokens `inputs.wanted`."""
+    wanted, last, after_layers = inputs.wanted, decoder.layers[-1], []
+    if inputs.images:
+        rows, features = inputs.images
+        after_layers = list(features.float().unbind(1)[1:])
     for layer in decoder.layers:
-        hidden = layer(hidden, inputs)
+        # The last layer's feed-forward block is skipped at tokens that predict nothing, such as a prompt's.
+        if layer is last and wanted is not None and not after_layers and not layer.blocks[-1].mixes_tokens:
+            hidden, wanted = layer(hidden, inputs, wanted), None
+        else:
+            hidden = layer(hidden, inputs)
         if after_layers:
             hidden = hidden.index_add(0, rows, after_layers.pop(0))
-    return family.final_norm(decoder).of(hidden)
+    return hidden if wanted is None else hidden.index_select(0, wanted)
 
 
-def _layer_forward(layer: Any, hidden: Tensor, inputs: ForwardPass) -> Tensor:
+def _layer_forward(layer: Any, hidden: Tensor, inputs: ForwardPass, wanted: Tensor | None = None) -> Tensor:
     for block in layer.blocks:
+        if wanted is not None and block is layer.blocks[-1]:
+            hidden = hidden.index_select(0, wanted)
         hidden = hidden + block(hidden, inputs)
     return hidden

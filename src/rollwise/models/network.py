@@ -55,13 +55,14 @@ class Network:
         self.image_encoder = image_encoder or (ImageEncoder(model, vision) if vision else None)
         self.bidirectional_images = vision is not None and vision.bidirectional
 
-    def hidden_states(self, inputs: ForwardPass) -> Tensor:
-        """The final hidden states [tokens, hidden]."""
-        decoder = self.model.get_decoder()
+    def hidden_states(self, inputs: ForwardPass, wanted: Tensor | None = None) -> Tensor:
+        """The final hidden states [tokens, hidden], or only those at the indexes `wanted`."""
+        decoder, inputs.wanted = self.model.get_decoder(), wanted
         if self.fused:
             return cast(Tensor, decoder(inputs))
         ids = {"input_ids": inputs.tokens[None], "position_ids": inputs.positions[None]}
-        return cast(Tensor, decoder(**ids, use_cache=False, rollwise_attend=inputs.attend).last_hidden_state[0])
+        states: Tensor = decoder(**ids, use_cache=False, rollwise_attend=inputs.attend).last_hidden_state[0]
+        return states if wanted is None else states.index_select(0, wanted)
 
     def forward_pass(
         self,

@@ -1,13 +1,12 @@
 // FlashAttention-style building blocks: a block of queries attends to one chunk of keys at a time, with an online
 // softmax. Each (token, query head) pair is a column, so the softmax reduces across rows and needs no SIMD shuffles.
 #pragma once
-#include "simd.h"
+#include "kernels.h"
 
 #define COLUMNS 96  // (token, query head) pairs in a block
 #define CHUNK 64  // keys in a chunk
 #define INITIAL_MAX -1e30f  // the running maximum before any key is seen
 #define ALIGNED(name, count) name[count] __attribute__((aligned(64)))
-#define HEAD_ARGS(name) float *name, count_t name##_head, count_t name##_token
 #define HEAD_TENSOR(name) \
     (HeadTensor) { name, name##_head, name##_token }
 

@@ -13,9 +13,13 @@ NO_WINDOW = 2**30
 MAX_PARTS = 8  # each part is a separate buffer for the key and value gradients
 
 
+def window_arg(window: int | None) -> int:
+    return min(window or NO_WINDOW, NO_WINDOW)
+
+
 def _shape_args(query: Tensor, key: Tensor, scale: float, window: int | None) -> tuple[float, ...]:
     _, heads, tokens, head_dim = query.shape
-    return tokens, key.shape[1], heads // key.shape[1], head_dim, min(window or NO_WINDOW, NO_WINDOW), scale
+    return tokens, key.shape[1], heads // key.shape[1], head_dim, window_arg(window), scale
 
 
 def _empty_like(query: Tensor) -> Tensor:
@@ -70,6 +74,12 @@ class TreeAttentionFunction(torch.autograd.Function):
         return d_query, d_key, d_value, d_sinks, None, None, None
 
 
+def table_args(
+    cache: Sequence[Tensor], block_size: int, block_tables: Tensor, by_token: Tensor, copies: Tensor
+) -> tuple[Tensor | int, ...]:
+    return cache[0].shape[1], block_size, block_tables, by_token, copies, copies.shape[1]
+
+
 def paged_attention(
     query: Tensor,
     key: Tensor,
@@ -88,7 +98,7 @@ def paged_attention(
     `cache` is one layer's keys and values, [kv_heads, slots, head_dim]. paged_attention.c describes the tables.
     """
     out, lse = _empty_like(query), empty_float32(query.shape[1] * query.shape[2])
-    tables = cache[0].shape[1], block_size, block_tables, by_token, copies, copies.shape[1]
+    tables = table_args(cache, block_size, block_tables, by_token, copies)
     shape = _shape_args(query, key, scale, window)
     call("paged_attention", *_head_args(query, key, value, out), lse, *cache, *tables, *shape)
     if sinks is not None:

@@ -1,8 +1,7 @@
 // Fused RMSNorm, SwiGLU and RoPE over [rows, width] matrices of float32 or bfloat16. All arithmetic is in float32.
-#include "simd.h"
+#include "kernels.h"
 
 // LOAD_ROW(x) and OUTPUT_ROW(x) declare `x_row`, a float32 row of x. STORE_ROW(x) writes it back if x is bfloat16.
-#define MATRIX_ARGS(name) void *name, count_t name##_stride, count_t name##_is_bf16
 #define LOAD_ROW(name, row, width) \
     float name##_buffer[width];    \
     const float *name##_row = read_row(name, (row) * name##_stride, name##_is_bf16, width, name##_buffer)
@@ -12,11 +11,6 @@
 #define STORE_ROW(name, row, width) \
     if (name##_is_bf16) store_bf16(name##_row, (uint16_t *)name + (row) * name##_stride, width)
 #define MIN_PARALLEL_ELEMENTS 16384  // smaller inputs run on one thread
-
-typedef union {
-    uint32_t bits;
-    float value;
-} FloatBits;
 
 INLINE const float *read_row(const void *data, count_t offset, count_t is_bf16, count_t width, float *buffer) {
     if (!is_bf16) return (const float *)data + offset;

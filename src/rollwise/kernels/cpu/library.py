@@ -19,8 +19,18 @@ COMPILE_TIMEOUT_S = 300
 # Each kernel's arguments: the number of int64s (pointers and sizes), then the number of floats.
 SIGNATURES = {
     "panel_width": (0, 0),
-    "pack_weight": (4, 0),
-    "packed_linear": (6, 0),
+    "pack_weight": (5, 0),
+    "pack_weight_int8": (6, 0),
+    "int8_is_vectorized": (0, 0),
+    "packed_linear": (5, 0),
+    "layers_scratch_size": (2, 0),
+    "run_layers": (18, 2),
+    "matmul_workspace": (0, 0),
+    "matmul_beats_blas": (0, 0),
+    "matmul_blocked": (14, 0),
+    "sparse_strip": (0, 0),
+    "largest_by_row": (4, 0),
+    "sparse_matmul": (9, 1),
     "rms_norm": (9, 1),
     "rms_norm_backward": (14, 1),
     "swiglu": (11, 0),
@@ -116,13 +126,13 @@ def _address(tensor: Tensor) -> int:
 
 
 def matrix_args(tensor: Tensor) -> tuple[Tensor, int, int]:
-    """A float32 or bfloat16 matrix as the C arguments MATRIX_ARGS of fused_ops.c."""
+    """A float32 or bfloat16 matrix as the C arguments MATRIX_ARGS of kernels.h."""
     assert tensor.dtype in (torch.float32, torch.bfloat16) and tensor.ndim == 2
     tensor = tensor if tensor.stride(1) == 1 else tensor.contiguous()
     return tensor, tensor.stride(0), tensor.dtype == torch.bfloat16
 
 
 def head_args(tensor: Tensor) -> tuple[Tensor, int, int]:
-    """A [1, heads, tokens, head_dim] tensor as the C arguments HEAD_ARGS of attention.h."""
+    """A [1, heads, tokens, head_dim] tensor as the C arguments HEAD_ARGS of kernels.h."""
     tensor = tensor.float() if tensor.stride(3) == 1 else tensor.float().contiguous()
     return tensor, tensor.stride(1), tensor.stride(2)

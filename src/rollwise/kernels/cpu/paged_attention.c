@@ -2,7 +2,7 @@
 // once: a group's prompt while decoding, or a whole sequence in a prefill. Then each attends to the rest of its keys.
 #include "attention.h"
 
-#define AHEAD 8  // keys to prefetch
+#define AHEAD 12  // keys to prefetch
 
 // One sequence's view of one KV head.
 typedef struct {
@@ -62,6 +62,19 @@ static void attend_to_prefix(QueryBlock *block, HeadTensor query, Pages pages, c
     end_block(block, sums, out, lse);
 }
 
+INLINE vec4 dot4(const float *query, const float *const *keys, count_t count) {
+    vec sums[4] = {0};
+    count_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (int key = 0; key < 4; key++) sums[key] += *(const vec *)(query + i) * *(const vec *)(keys[key] + i);
+    vec4 fours[4] = {0}, dots = {0};
+    for (int key = 0; key < 4; key++)
+        for (int lane = 0; lane < LANES; lane += 4) fours[key] += *(vec4 *)((float *)&sums[key] + lane);
+    for (int lane = 0; lane < 4; lane++) dots += (vec4){fours[0][lane], fours[1][lane], fours[2][lane], fours[3][lane]};
+    for (; i < count; i++) dots += query[i] * (vec4){keys[0][i], keys[1][i], keys[2][i], keys[3][i]};
+    return dots;
+}
+
 // Continues one token's online softmax over the positions [start, end). `out` and `running_max` come in as the output
 // and log-sum-exp over those before, and go out as those over all. One token has too few heads to fill a QueryBlock.
 static void attend_alone(AttentionShape shape, HeadTensor query, Pages pages, count_t start, count_t end,
@@ -77,14 +90,15 @@ static void attend_alone(AttentionShape shape, HeadTensor query, Pages pages, co
         count_t count = MIN(CHUNK, end - first), known = MIN(CHUNK + AHEAD, end - first);
         count_t padded = ROUND_UP(count, LANES);  // so that no exponential is left to a scalar loop
         find_slots(pages, first, known, slots);
-        for (count_t key = 0; key < count; key++) {
-            const float *row = pages.keys + slots[key] * head_dim;
-            for (count_t i = 0; i < head_dim; i += 16) {
-                __builtin_prefetch(pages.keys + slots[MIN(key + AHEAD, known - 1)] * head_dim + i);
-                __builtin_prefetch(pages.values + slots[key] * head_dim + i, 0, 2);
+        for (count_t key = 0; key < count; key += 4) {
+            const float *rows[4];
+            for (count_t i = 0; i < 4; i++) {
+                rows[i] = pages.keys + slots[MIN(key + i, count - 1)] * head_dim;
+                prefetch_row(pages.keys, slots[MIN(key + i + AHEAD, known - 1)], head_dim);
+                prefetch_row(pages.values, slots[MIN(key + i, count - 1)], head_dim);
             }
             for (count_t head = 0; head < group; head++)
-                weights[head][key] = dot(query.data + head * query.head, row, head_dim) * shape.scale;
+                *(vec4 *)(weights[head] + key) = dot4(query.data + head * query.head, rows, head_dim) * shape.scale;
         }
         for (count_t head = 0; head < group; head++) {
             float new_max = running_max[head], sum = 0, *probs = weights[head], *sums = out.data + head * out.head;

@@ -17,8 +17,10 @@
 #define PANEL (2 * LANES)  // output columns in one tile; a panel is a strip of the right matrix this wide
 #if LANES == 16 || defined(__aarch64__)
 #define TILE_ROWS 8  // each row takes two accumulators, and these CPUs have 32 vector registers
+#define FOR_EACH_TILE_HEIGHT(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) DO(8)
 #else
 #define TILE_ROWS 6
+#define FOR_EACH_TILE_HEIGHT(DO) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6)
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -30,6 +32,23 @@ typedef int64_t count_t;
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float vec4 __attribute__((vector_size(16), aligned(4), may_alias));
 
+typedef union {
+    uint32_t bits;
+    float value;
+} FloatBits;
+
+typedef uint16_t half4 __attribute__((vector_size(8), aligned(2), may_alias));
+typedef uint32_t bits4 __attribute__((vector_size(16)));
+
+INLINE float load(const void *data, count_t at, const int is_bf16) {
+    return is_bf16 ? (FloatBits){(uint32_t)((const uint16_t *)data)[at] << 16}.value : ((const float *)data)[at];
+}
+
+INLINE vec4 load4(const void *data, count_t at, const int is_bf16) {
+    if (!is_bf16) return *(const vec4 *)((const float *)data + at);
+    return (vec4)(__builtin_convertvector(*(const half4 *)((const uint16_t *)data + at), bits4) << 16);
+}
+
 INLINE float dot(const float *left, const float *right, count_t count) {
     vec sums = {0};
     count_t i = 0;
@@ -39,6 +58,15 @@ INLINE float dot(const float *left, const float *right, count_t count) {
     float sum = (fours[0] + fours[2]) + (fours[1] + fours[3]);
     for (; i < count; i++) sum += left[i] * right[i];
     return sum;
+}
+
+// Also sums the magnitudes into `total`, which shows any NaN that the maximum would hide.
+INLINE float largest_magnitude(const float *values, count_t count, float *total) {
+    float largest = 0, sum = 0;
+#pragma omp simd reduction(max : largest) reduction(+ : sum)
+    for (count_t i = 0; i < count; i++) largest = MAX(fabsf(values[i]), largest), sum += fabsf(values[i]);
+    *total = sum;
+    return largest;
 }
 
 // exp(x) within 2 ulp; NaN propagates. Returns 0 for x < -60, since products of such values are slow denormals.
@@ -60,6 +88,19 @@ INLINE float fast_exp(float x) {
     series = series * rest + 1.0f;
     power.bits = (power.bits + 127) << 23;
     return x < -60.0f ? 0.0f : series * power.value;
+}
+
+// Copies PANEL rows, of float32 or bfloat16, into `out` [depth, PANEL] in blocks of 4 x 4. Returns the depth that it did.
+INLINE count_t transpose_panel(const void *rows, count_t stride, const int is_bf16, count_t depth, float *out) {
+    count_t whole = depth / 4 * 4;
+    for (int lane = 0; lane < PANEL; lane += 4)
+        for (count_t k = 0; k < whole; k += 4) {
+            vec4 in[4];
+            for (int i = 0; i < 4; i++) in[i] = load4(rows, (lane + i) * stride + k, is_bf16);
+            for (int i = 0; i < 4; i++)
+                *(vec4 *)(out + (k + i) * PANEL + lane) = (vec4){in[0][i], in[1][i], in[2][i], in[3][i]};
+        }
+    return whole;
 }
 
 // The left operand of a matmul, with its row and column strides, so that it can be read transposed.
@@ -109,12 +150,7 @@ INLINE void panel(count_t rows, count_t depth, StridedMatrix left, const float *
     case n:                                                                                        \
         tile(n, depth, left, right, right_stride, out, out_stride, accumulate, ahead, ahead_step); \
         break;
-        switch (tile_rows) {
-            TILE_OF(1) TILE_OF(2) TILE_OF(3) TILE_OF(4) TILE_OF(5) TILE_OF(6)
-#if TILE_ROWS > 6
-            TILE_OF(7) TILE_OF(8)
-#endif
-        }
+        switch (tile_rows) { FOR_EACH_TILE_HEIGHT(TILE_OF) }
         rows -= tile_rows, left.data += tile_rows * left.row_stride, out += tile_rows * out_stride;
     }
 }

@@ -30,6 +30,7 @@ class ForwardPass:
         self.images = images  # the indexes of the image tokens, and their features [image tokens, depth, hidden]
         self.rope: dict[str | None, tuple[Tensor, Tensor]] = {}  # cos and sin [tokens, rotated dims], by layer type
         self.routes: dict[Block, Tensor] = {}  # each mixture of experts adds a hash of each token's chosen experts
+        self.wanted: Tensor | None = None  # the tokens whose final hidden states are needed; by default, all
 
     def stacked_routes(self) -> Tensor:
         """[tokens, layers with experts]."""
@@ -55,6 +56,7 @@ class Block(ABC):
 
     projections: dict[str, Any]
     routes_tokens = False  # whether it is a mixture of experts
+    mixes_tokens = True  # if False, it may be given only some of the tokens
 
     @abstractmethod
     def __call__(self, hidden: Tensor, inputs: ForwardPass) -> Tensor:
@@ -79,12 +81,16 @@ class Norm:
     def size(self) -> int:
         return len(self.module.weight)
 
+    @property
+    def eps(self) -> float:
+        return float(self.module.eps if self.zero_centered else self.module.variance_epsilon)
+
     def weight(self) -> Tensor:
         weight = rounded_under_autocast(self.module.weight)
         return weight.float() + 1 if self.zero_centered else weight
 
     def __call__(self, rows: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        return rms_norm(rows, weight, self.module.eps if self.zero_centered else self.module.variance_epsilon, dtype)
+        return rms_norm(rows, weight, self.eps, dtype)
 
     def of(self, rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Normalises each run of `size` values, such as each head."""

@@ -15,6 +15,8 @@ def silu_gate(gate: Tensor, up: Tensor, _: torch.dtype) -> Tensor:
 
 
 class GatedMLP(Block):
+    mixes_tokens = False
+
     def __init__(
         self,
         module: Any,

@@ -16,6 +16,7 @@ from rollwise.models.vision import Vision
 class PostNormed(Block):
     def __init__(self, block: Block, norm: Norm) -> None:
         self.block, self.norm, self.projections = block, norm, block.projections
+        self.mixes_tokens = block.mixes_tokens
 
     def __call__(self, hidden: Tensor, inputs: ForwardPass) -> Tensor:
         return self.norm.of(self.block(hidden, inputs))

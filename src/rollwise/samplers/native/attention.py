@@ -39,7 +39,7 @@ class PagedAttention:
         stores = self.cache.layer(next(self.layer), key, value)
         if fits_c_kernel(*stores) and self.lookahead is None:
             arguments = query, key, value, scale, window, sinks
-            return c_attention.paged_attention(*arguments, stores, BLOCK_SIZE, *self._c_tables)
+            return c_attention.paged_attention(*arguments, stores, BLOCK_SIZE, *self.c_tables)
         written, sources, targets, read = self._slots
         for stored, new in zip(stores, (key, value), strict=True):
             stored[:, written] = new[0].to(stored.dtype)
@@ -67,7 +67,7 @@ class PagedAttention:
         return torch.cat(outputs, 2)
 
     @cached_property
-    def _c_tables(self) -> list[Tensor]:
+    def c_tables(self) -> list[Tensor]:
         batch = self.batch
         by_token = np.stack([batch.positions, batch.own_table, batch.prefix_table, batch.prefix_length])
         return [torch.from_numpy(each) for each in (batch.block_tables, by_token, batch.copies)]

@@ -1,7 +1,7 @@
 """The tokens of one forward pass, and where their keys and values are in the KV cache."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,8 +47,15 @@ class Batch:
     together with its neighbours that have the same one. It attends to the rest alone, through its own table.
     """
 
-    def __init__(self, prefilling: list[Sequence], decoding: list[PrefixGroup], manager: BlockManager) -> None:
-        self.copies = _copies(prefilling, manager)
+    def __init__(
+        self,
+        prefilling: list[Sequence],
+        decoding: list[PrefixGroup],
+        manager: BlockManager,
+        duplicates: Mapping[Sequence, Sequence] | None = None,
+    ) -> None:
+        """Each of the `duplicates` gets a copy of the new key and value of an equal sequence that decodes."""
+        self.copies = _copies(prefilling, duplicates or {}, manager)
         groups = [
             PrefixGroup(sequence.length, [sequence])
             for sequence in prefilling
@@ -94,9 +101,14 @@ class Batch:
         return slots
 
 
-def _copies(sequences: list[Sequence], manager: BlockManager) -> Indices:
-    """[2, copies]: the slots to copy from and to, for blocks that matched in part. No slot is in both rows."""
-    sources: dict[int, int] = {}
+def _copies(sequences: list[Sequence], duplicates: Mapping[Sequence, Sequence], manager: BlockManager) -> Indices:
+    """[2, copies]: the slots to copy from and to, for duplicates and blocks that matched in part. No slot is in both rows."""
+
+    def last_slot(sequence: Sequence) -> int:
+        index, offset = divmod(sequence.length - 1, BLOCK_SIZE)
+        return manager.tables[sequence].ids[index] * BLOCK_SIZE + offset
+
+    sources = {last_slot(duplicate): last_slot(leader) for duplicate, leader in duplicates.items()}
     for table in (manager.tables[sequence] for sequence in sequences):
         if table.copy_from:
             index, count = divmod(table.computed, BLOCK_SIZE)

@@ -45,6 +45,7 @@ class BatchedRunner:
         if self.graphs:
             self.graphs.clear()
         self.graph_shape: DecodeShape | None = None
+        self.leaders: dict[Sequence, Sequence] = {}  # of the last step: for each sequence, the first with its tokens
         self.manager = BlockManager(self.max_blocks, self.keep_finished)
         self.cache = KVCache(self.max_blocks, self.network.device)
         self.states = StateCache(self.max_states, self.keep_finished, self.network.device) if self.max_states else None
@@ -113,29 +114,46 @@ class BatchedRunner:
         self.cache.reserve(len(manager.blocks))
         if self.states:
             self.states.prepare()
-        decoding = group_by_prefix([sequence for sequence in sequences if sequence not in prefilling], manager)
+        uses_c_kernel = all(fits_c_kernel(*layer) for layer in self.cache.layers)
+        # On a GPU, more rows in a decode step cost little. A recurrent state would have to be copied at every step.
+        self.leaders = self._find_leaders(sequences, prefilling, shares=uses_c_kernel and not self.states)
+        own = [sequence for sequence in sequences if sequence not in prefilling]
+        duplicates = {sequence: leader for sequence in own if (leader := self.leaders[sequence]) is not sequence}
+        decoding = group_by_prefix([sequence for sequence in own if sequence not in duplicates], manager)
         passes = self._split(list(prefilling))
-        if decoding and not all(fits_c_kernel(*layer) for layer in self.cache.layers):
+        if decoding and not uses_c_kernel:
             batches = [Batch(each, [], manager) for each in passes if each]
             outputs = [self._forward(batch) for batch in batches]
             batches.append(Batch([], decoding, manager))
             outputs.append(self._decode(batches[-1]))
         else:  # the C kernel prefills and decodes in one pass, which reads the weights once
-            batches = [Batch(each, decoding if each is passes[-1] else [], manager) for each in passes]
+            batches = [Batch(each, [], manager) for each in passes[:-1]]
+            batches.append(Batch(passes[-1], decoding, manager, duplicates))
             outputs = [self._forward(batch) for batch in batches]
         for sequence in sequences:
             manager.mark_computed(sequence)
         if self.states:
             self.states.copy((sequence, leader) for sequence, leader in prefilling.items() if leader is not sequence)
         row = {sequence: index for index, sequence in enumerate(each for one in batches for each in one.sequences)}
-        rows = self.network.long_tensor([row[prefilling.get(sequence, sequence)] for sequence in sequences])
+        rows = self.network.long_tensor([row[self.leaders[sequence]] for sequence in sequences])
         hidden, routes = (torch.cat(each) for each in zip(*outputs, strict=True))
         if routes.shape[1]:
-            for sequence, own in zip(sequences, routes[rows].cpu().numpy(), strict=True):
-                sequence.routes += own.tobytes()
-        if len(row) < len(sequences):  # a group's first tokens all come from one row of logits
+            for sequence, chosen in zip(sequences, routes[rows].cpu().numpy(), strict=True):
+                sequence.routes += chosen.tobytes()
+        if len(row) < len(sequences):  # equal sequences sample from one row of logits
             return self.network.logits(hidden)[rows]
         return self.network.logits(hidden[rows])
+
+    def _find_leaders(
+        self, sequences: list[Sequence], prefilling: dict[Sequence, Sequence], shares: bool
+    ) -> dict[Sequence, Sequence]:
+        """For each sequence, the one that computes its last token. Answers stay equal until their tokens differ."""
+        leaders, first = dict(prefilling), dict[tuple[Sequence, int], Sequence]()
+        for sequence in sequences:
+            if sequence not in prefilling:
+                previous = self.leaders.get(sequence) if shares else None
+                leaders[sequence] = first.setdefault((previous, sequence.tokens[-1]), sequence) if previous else sequence
+        return leaders
 
     def _split(self, prefilling: list[Sequence]) -> list[list[Sequence]]:
         """Into forward passes, in order, since a sequence may reuse what an earlier one computes."""
@@ -161,7 +179,7 @@ class BatchedRunner:
         with torch.autocast(network.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             inputs = network.forward_pass(batch.tokens, batch.positions, batch.images, attend, recur)
         last = network.long_tensor(batch.counts.cumsum() - 1)
-        return network.hidden_states(inputs)[last], inputs.stacked_routes()[last]
+        return network.hidden_states(inputs, last), inputs.stacked_routes()[last]
 
     def _decode(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The same in torch, for a batch that only decodes."""

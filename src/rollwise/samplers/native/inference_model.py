@@ -1,80 +1,37 @@
 """The sampler's model: a frozen copy of its own, or a view of the learner's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from rollwise.kernels.cpu.linear import PrepackedLinear
-from rollwise.kernels.cpu_memory import empty_temporary, trim_heap
-from rollwise.kernels.frozen_linear import LinearFn, plain_linear, prepacked_linear
-from rollwise.kernels.projections import InputFn, TrainableProjection
-from rollwise.kernels.stochastic_rounding import cast_weight, stochastic_round
+from rollwise.kernels.cpu_memory import trim_heap
+from rollwise.kernels.projections import TrainableProjection
+from rollwise.kernels.stochastic_rounding import stochastic_round
+from rollwise.models.blocks.block import Block
 from rollwise.models.compute_config import DTYPES, ComputeConfig
 from rollwise.models.network import Network
 from rollwise.models.policy import Policy
 from rollwise.models.weights import LocalWeights, Weights
-
-
-class MergedLinear(torch.nn.Module):
-    """Frozen linear layers that share an input, such as q, k and v, merged into one matmul."""
-
-    def __init__(self, parts: Sequence[torch.nn.Linear], compute: ComputeConfig) -> None:
-        super().__init__()
-        self.dtype, self.device = DTYPES[compute.dtype], parts[0].weight.device
-        self.make_linear = prepacked_linear if compute.prepacked else plain_linear
-        self.sizes, self.inputs = [part.out_features for part in parts], parts[0].in_features
-        biases = [stochastic_round(part.bias, self.dtype) for part in parts if part.bias is not None]
-        self.bias = torch.cat(biases) if biases else None
-        self.release()
-        for index, part in enumerate(parts):
-            self.load(index, part.weight)
-
-    def release(self) -> None:
-        self.linear_fn: LinearFn | None = None
-        self.merged: Tensor | None = None
-        self.missing = set(range(len(self.sizes)))
-
-    def load(self, index: int, weight: Tensor) -> None:
-        """Loads the weight of one part. The layer is usable again once all parts are loaded."""
-        if self.merged is None:
-            self.release()
-            if self.make_linear is prepacked_linear and len(self.sizes) == 1:  # prepacking copies the weight anyway
-                self.linear_fn = prepacked_linear(cast_weight(weight.detach(), self.dtype), self.bias)
-                return
-            self.merged = empty_temporary((sum(self.sizes), self.inputs), self.dtype, self.device)
-        stochastic_round(weight, self.dtype, out=self.merged.split(self.sizes)[index])
-        self.missing.discard(index)
-        if not self.missing:
-            self.linear_fn, self.merged = self.make_linear(self.merged, self.bias), None
-
-    def forward(self, rows: Tensor) -> Tensor:
-        """From [tokens, in_features] to [tokens, all the parts' out_features]."""
-        assert self.linear_fn is not None, "the sampler is waiting for new weights"
-        return self.linear_fn(rows.to(self.dtype))
-
-    def project(self, input_fn: InputFn, *inputs: Tensor) -> Sequence[Tensor]:
-        out = self.forward(input_fn(*inputs, self.dtype))
-        return (out,) if len(self.sizes) == 1 else out.split_with_sizes(self.sizes, 1)
+from rollwise.samplers.native.c_layers import CLayers
+from rollwise.samplers.native.merged_linear import MergedLinear
 
 
 class InferenceModel:
     """Built before any adapter is added. With LoRA it loads merged weights, so sampling is no slower."""
 
-    def __init__(self, source: Network, compute: ComputeConfig) -> None:
+    def __init__(self, source: Network, compute: ComputeConfig, int8: bool = False) -> None:
         self.network, self.compute, self.dtype = source.frozen_view(), compute, DTYPES[compute.dtype]
+        self.int8 = int8
         model = self.network.model
         self.linears: list[MergedLinear] = []
         self.loaders: dict[str, Callable[[Tensor], object]] = {}
         names = {module: name for name, module in model.named_modules()}
-        for block in self.network.blocks:
-            for role, projection in block.projections.items():
-                if isinstance(projection, TrainableProjection):
-                    block.projections[role] = self._merge_linears([names[each] for each in projection.layers]).project
-                else:
-                    block.projections[role] = replace(projection, dtype=self.dtype)
+        linears = {block: self._freeze_projections(block, names) for block in self.network.blocks}
+        if source.fused and (layers := CLayers.of(model.get_decoder(), linears)):
+            model.get_decoder().run_layers = layers
         if source.fast and compute.prepacked:
             encoder = self.network.image_encoder
             tower = set(encoder.tower.modules()) if encoder else set()
@@ -88,10 +45,20 @@ class InferenceModel:
             self.loaders[name] = partial(_load_parameter, weight, weight.shape, self.dtype) if weight in own else _skip
         trim_heap()
 
+    def _freeze_projections(self, block: Block, names: dict[torch.nn.Module, str]) -> list[MergedLinear]:
+        linears = []
+        for role, projection in block.projections.items():
+            if isinstance(projection, TrainableProjection):
+                linears.append(self._merge_linears([names[each] for each in projection.layers]))
+                block.projections[role] = linears[-1].project
+            else:
+                block.projections[role] = replace(projection, dtype=self.dtype)
+        return linears
+
     def _merge_linears(self, names: list[str]) -> MergedLinear:
         model = self.network.model
         parts = [model.get_submodule(name) for name in names]
-        self.linears.append(linear := MergedLinear(parts, self.compute))
+        self.linears.append(linear := MergedLinear(parts, self.compute, self.int8))
         for index, name in enumerate(names):
             self.loaders[f"{name}.weight"] = partial(linear.load, index)
             if linear.bias is not None:
@@ -107,10 +74,10 @@ class InferenceModel:
         tied = (
             source.fused and source.model.get_output_embeddings().weight is source.model.get_input_embeddings().weight
         )
-        if tied and isinstance(getattr(head, "linear_fn", None), PrepackedLinear):
+        if tied and isinstance(head, MergedLinear) and head.uses_c_kernel:
             name = next(name for name, weight in model.named_parameters() if weight is embedding.weight)
             self.loaders[name] = _skip
-            embedding.forward = lambda tokens: head.linear_fn.weight_rows(tokens)
+            embedding.forward = lambda tokens: head.prepacked.weight_rows(tokens)
             del embedding.weight
 
     def release(self) -> None:
