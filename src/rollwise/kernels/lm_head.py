@@ -1,4 +1,4 @@
-"""The backward pass of the LM head, which on a CPU skips the tokens of negligible probability."""
+"""The LM head's matmuls. On a CPU its backward pass skips the tokens of negligible probability."""
 
 import torch
 from torch import Tensor
@@ -9,13 +9,21 @@ from rollwise.kernels.projections import accumulate_grad_mm
 
 # The most that a row's skipped entries can add up to, as a share of the largest entry. They come to about a tenth of
 # that, which is less than the error that float32 leaves in the logits.
-MAX_SKIPPED = 2.0**-14
+MAX_SKIPPED = 2.0**-16
+
+
+def head_forward(states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Float32 logits [rows, vocab]. `weight` [vocab, hidden] is an `operand` for the dtype of `states`."""
+    if bias is not None and weight.dtype == states.dtype:  # the sum is then rounded only once, as in the sampler
+        return torch.nn.functional.linear(states, weight, bias).float()
+    logits = matmul(states, weight.T).float()
+    return logits if bias is None else logits.add_(bias)
 
 
 def head_backward(d_logits: Tensor, states: Tensor, weight: Tensor, trained: Tensor | None) -> Tensor:
     """Returns the gradient w.r.t. `states` [rows, hidden], and adds the head's to `trained.grad`.
 
-    `d_logits` is [rows, vocab], in the dtype of the matmuls. `weight` [vocab, hidden] is an `operand` for it.
+    `d_logits` is [rows, vocab], in the dtype of the matmuls.
     """
     states, threshold = states.to(d_logits.dtype).contiguous(), None
     if d_logits.dtype == torch.float32 and c_matmul.fits_sparse_matmul(weight):

@@ -11,24 +11,26 @@ from rollwise.kernels.stochastic_rounding import cast_weight
 MIN_C_SIZE = 64  # with a smaller dimension, such as LoRA's rank, packing the operands costs more than it gains
 
 
-def operand(weight: Tensor, rows: Tensor) -> Tensor:
-    """`cast_weight` for a matmul with `rows`. The C kernel reads frozen bfloat16 weights as they are."""
-    if weight.dtype == torch.bfloat16 and not is_quantized(weight) and _uses_c_kernel(rows, *weight.shape):
+def operand(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`cast_weight` for a matmul in `dtype`. The C kernel reads frozen bfloat16 weights as they are."""
+    if weight.dtype == torch.bfloat16 and not is_quantized(weight) and _uses_c_kernel(dtype, weight):
         return weight
-    return cast_weight(weight, rows.dtype)
+    return cast_weight(weight, dtype)
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Has no gradient. `right` has the dtype of `left`, or comes from `operand`."""
     out = empty_temporary((len(left), right.shape[1]), left.dtype, left.device)
-    return c_matmul.matmul(left, right, out) if _uses_c_kernel(left, *right.shape) else torch.mm(left, right, out=out)
+    if _uses_c_kernel(left.dtype, right):
+        return c_matmul.matmul(left, right, out)
+    return torch.mm(left, right, out=out)
 
 
 def add_matmul_(out: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    if _uses_c_kernel(left, *right.shape) and out.is_contiguous():
+    if _uses_c_kernel(left.dtype, right) and out.is_contiguous():
         return c_matmul.matmul(left, right, out, accumulate=True)
     return out.addmm_(left, right.to(left.dtype))
 
 
-def _uses_c_kernel(left: Tensor, *sizes: int) -> bool:
-    return min(sizes) >= MIN_C_SIZE and c_matmul.is_quicker(left)
+def _uses_c_kernel(dtype: torch.dtype, right: Tensor) -> bool:
+    return dtype == torch.float32 and min(right.shape) >= MIN_C_SIZE and c_matmul.is_quicker(right)

@@ -62,7 +62,7 @@ class _LinearWeights:
     def forward(self, rows: Tensor) -> Tensor:
         """From [tokens, in_features] to [tokens, out_features]."""
         dtype = rows.dtype
-        out = matmul(rows, operand(self.weight, rows).T)
+        out = matmul(rows, operand(self.weight, dtype).T)
         if self.bias is not None:
             out += cast_weight(self.bias, dtype)
         if self.adapter:
@@ -72,7 +72,7 @@ class _LinearWeights:
 
     def backward(self, rows: Tensor, d_out: Tensor, d_rows: Tensor | None) -> Tensor:
         """Accumulates the weights' `.grad`, and returns `d_rows` [tokens, in_features] with this layer's added."""
-        dtype, weight = rows.dtype, operand(self.weight, rows)
+        dtype, weight = rows.dtype, operand(self.weight, rows.dtype)
         d_rows = matmul(d_out, weight) if d_rows is None else add_matmul_(d_rows, d_out, weight)
         if self.weight.requires_grad:
             accumulate_grad_mm(self.weight, d_out.T, rows)

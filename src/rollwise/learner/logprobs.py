@@ -9,8 +9,10 @@ from torch import Tensor
 
 from rollwise.kernels.cuda.logprobs import HeadLogProbs, Options
 from rollwise.kernels.fused_ops import softmax_
+from rollwise.kernels.lm_head import head_backward, head_forward
+from rollwise.kernels.matmul import operand
 from rollwise.kernels.packing import Indices
-from rollwise.kernels.projections import accumulate_grad, accumulate_grad_mm
+from rollwise.kernels.projections import accumulate_grad
 from rollwise.kernels.stochastic_rounding import cast_weight
 from rollwise.kernels.transfers import to_device
 from rollwise.models.distribution import Distribution
@@ -79,7 +81,7 @@ def _logits(states: Tensor, weight: Tensor | None, bias: Tensor | None, targets:
     if weight is None:
         logits = states.to(torch.float32, copy=True)
     else:
-        logits = torch.nn.functional.linear(states.to(weight.dtype), weight, bias).float()
+        logits = head_forward(states.to(targets.dtype), weight, bias)
     targets.transform.apply_(logits)
     return logits if targets.distribution.temperature == 1 else logits.div_(targets.distribution.temperature)
 
@@ -100,7 +102,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
         distribution = targets.distribution
         filtered, unfiltered, entropy = (states.new_empty(len(targets.rows), dtype=torch.float32) for _ in range(3))
         ctx.head = weight, bias
-        weight, bias = (None if each is None else cast_weight(each, targets.dtype) for each in (weight, bias))
+        weight = None if weight is None else operand(weight, targets.dtype)
+        bias = None if bias is None else cast_weight(bias, targets.dtype)
         ctx.chunks = targets.chunks(len(states), states.shape[1] if weight is None else len(weight))
         ctx.targets, ctx.probabilities = targets, {}
         for span, indexes, rows in ctx.chunks:
@@ -142,10 +145,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
                 continue
             if ctx.needs_input_grad[2]:
                 accumulate_grad(ctx.head[1], d_logits.sum(0))
-            d_logits = d_logits.to(weight.dtype)
-            d_states[span] = d_logits @ weight
-            if ctx.needs_input_grad[1]:
-                accumulate_grad_mm(ctx.head[0], d_logits.T, states[span].to(weight.dtype))
+            trained = ctx.head[0] if ctx.needs_input_grad[1] else None
+            d_states[span] = head_backward(d_logits.to(targets.dtype), states[span], weight, trained)
         return d_states, None, None, None
 
 

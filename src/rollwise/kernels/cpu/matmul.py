@@ -14,9 +14,9 @@ MAX_DENSITY_BY_PANEL = 6.4  # 40% with AVX2. Wider vectors speed up only the den
 _local = threading.local()  # the sampler and the learner may multiply at once
 
 
-def is_quicker(left: Tensor) -> bool:
-    """Whether `matmul` can take this left operand, and beats torch on this CPU."""
-    return left.dtype == torch.float32 and has_c_kernels(left) and bool(call("matmul_beats_blas"))
+def is_quicker(tensor: Tensor) -> bool:
+    """Whether `matmul` runs on this tensor's device, and beats torch there."""
+    return has_c_kernels(tensor) and bool(call("matmul_beats_blas"))
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor, accumulate: bool = False) -> Tensor:
