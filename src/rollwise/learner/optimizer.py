@@ -6,9 +6,9 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from rollwise.config.schema import OptimizerSettings
+from rollwise.kernels.adamw import AdamW
 from rollwise.learner.data_parallel import DataParallelGroup, local_shard
 
 
@@ -58,31 +58,13 @@ class Optimizer:
         """Clips and updates one tensor at a time, so the norm of the change, which it returns, needs no model copy."""
         settings, moves = self.settings, []
         shrink = max(gradient_norm / (settings.max_grad_norm or math.inf), 1.0)
-        scale = local_shard(next(iter(self.weights.values()))).new_tensor(shrink) if shrink > 1 else None
+        adamw = AdamW(lr, settings.betas, settings.weight_decay, shrink)
         for name, weight in self.weights.items():
-            if weight.grad is None:
-                continue
-            own = local_shard(weight)
-            before = own.clone()
-            adamw(
-                [own],
-                [local_shard(weight.grad).contiguous()],
-                [local_shard(self.state[f"{name}:mean"])],
-                [local_shard(self.state[f"{name}:square"])],
-                [],
-                [self.state[f"{name}:steps"]],
-                fused=True,
-                grad_scale=scale,
-                amsgrad=False,
-                beta1=settings.betas[0],
-                beta2=settings.betas[1],
-                lr=lr,
-                weight_decay=settings.weight_decay,
-                eps=1e-8,
-                maximize=False,
-            )
-            weight.grad = None
-            moves.append(before.sub_(own).norm())
+            if weight.grad is not None:
+                mean, square = (local_shard(self.state[f"{name}:{moment}"]) for moment in ("mean", "square"))
+                steps = self.state[f"{name}:steps"]
+                moves.append(adamw.update_(local_shard(weight), local_shard(weight.grad), mean, square, steps))
+                weight.grad = None
         return self._norm(moves)
 
     def _norm(self, norms: list[Tensor]) -> float:

@@ -59,7 +59,7 @@ def replays(monkeypatch, no_compiler):
 
         return replay
 
-    monkeypatch.setattr(kv_cache, "MIN_GROWTH_BLOCKS", 0)
+    monkeypatch.setattr(kv_cache, "MIN_GROWTH_BLOCKS", {"cpu": 0})
     monkeypatch.setattr(decode_attention, "GRAPH_BUCKET_TOKENS", 4)
     monkeypatch.setattr(decode_attention, "CHUNK_TOKENS", 4)
     monkeypatch.setattr(

@@ -36,6 +36,7 @@ SIGNATURES = {
     "swiglu": (11, 0),
     "swiglu_backward": (17, 0),
     "apply_rope": (11, 1),
+    "adamw": (7, 8),
     "stochastic_round": (6, 0),
     "softmax": (4, 0),
     "sample_inverse_cdf": (6, 0),

@@ -6,7 +6,8 @@ from torch import Tensor
 from rollwise.kernels.cpu.library import has_c_kernels
 from rollwise.samplers.native.block_manager import BLOCK_SIZE
 
-MIN_GROWTH_BLOCKS = 512  # growing copies the cache, and costs the capture of a new CUDA graph
+# Growing copies the cache, and costs the capture of a new CUDA graph. On a CPU, spare room costs zeroed huge pages.
+MIN_GROWTH_BLOCKS = {"cpu": 32, "cuda": 512}
 
 
 class KVCache:
@@ -21,7 +22,7 @@ class KVCache:
         """Makes room for this many blocks, and keeps what is stored."""
         if blocks <= self.capacity:
             return
-        spare = max(3 * blocks if self.device.type == "cpu" else blocks // 8, MIN_GROWTH_BLOCKS)
+        spare = max(3 * blocks if self.device.type == "cpu" else blocks // 8, MIN_GROWTH_BLOCKS[self.device.type])
         # Only a sequence that is longer than the whole cache takes it past `max_blocks`.
         self.capacity = min(blocks + spare, self.max_blocks) if blocks <= self.max_blocks else blocks + blocks // 8
         for layer in self.layers:  # one tensor at a time, so that the cache is never in memory twice
