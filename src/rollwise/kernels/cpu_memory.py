@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 MIN_BYTES, ALIGNMENT = 2**19, 64  # bytes
+MAX_HEAP_BLOCK_BYTES = 2**25  # glibc takes anything larger straight from the OS
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None  # glibc only
 
 

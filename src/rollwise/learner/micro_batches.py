@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rollwise.episodes import Sample, TokenIds, by_group
-from rollwise.kernels.cpu_memory import trim_heap
+from rollwise.kernels.cpu_memory import MAX_HEAP_BLOCK_BYTES, trim_heap
 from rollwise.kernels.packing import Pack, pack, packed_size
 from rollwise.kernels.transfers import to_device
 from rollwise.learner.logprobs import LogProbs, Targets, token_logprobs
@@ -74,7 +74,8 @@ class MicroBatch:
                     [each[network.long_tensor(own)] for each, own in zip(logits, predictors, strict=True)]
                 )
                 rows, head, transform, routes = np.arange(len(states)), None, LogitTransform(), None
-        if states.is_cpu and states.requires_grad:
+        logit_bytes = 4 * len(states) * network.model.config.get_text_config().vocab_size
+        if states.is_cpu and states.requires_grad and logit_bytes > MAX_HEAP_BLOCK_BYTES:
             trim_heap()  # memory peaks at the logits, which are too large to reuse freed blocks
         targets = Targets(rows, self.labels, distribution, transform, dtype, entropy_grad)
         return replace(token_logprobs(states, head, targets), routes=routes)
