@@ -2,15 +2,19 @@
 
 import os
 import shutil
+from itertools import product
 
 import pytest
 import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from rollwise.kernels import fused_ops
+from rollwise.kernels.adamw import AdamW
 from rollwise.kernels.cpu import attention, library
 from rollwise.kernels.cpu import logits as native_logits
+from rollwise.kernels.cpu import matmul as c_matmul
 from rollwise.kernels.cpu.linear import PrepackedLinear
+from rollwise.kernels.lm_head import head_backward
 from rollwise.kernels.tree_attention import TreeAttention
 from tests.kernels.test_tree_attention import check_attention
 
@@ -39,14 +43,86 @@ def kernels(built, monkeypatch, request):
     torch.set_num_threads(usual)
 
 
-def test_linear(kernels):
+@pytest.mark.parametrize("int8", [False, True])
+def test_linear(kernels, int8):
     for outputs, inputs in (1, 1), (29, 7), (96, 130):
         weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
+        layer = PrepackedLinear(outputs, inputs, bias, int8)
+        for start in reversed(range(0, outputs, 41)):  # parts that end within a panel
+            layer.load(weight[start : start + 41], start)
+        if int8:
+            scales = weight.abs().amax(1, keepdim=True) / 127
+            weight = (weight / scales).round() * scales
+        torch.testing.assert_close(layer.weight_rows(torch.arange(outputs)), weight)
         for count in [*range(15), 97, 200]:
             rows = torch.randn(inputs, count).T
-            torch.testing.assert_close(
-                PrepackedLinear(weight, bias)(rows), linear(rows, weight, bias), atol=1e-4, rtol=1e-5
-            )
+            torch.testing.assert_close(layer(rows), linear(rows, weight, bias), atol=3e-3 if int8 else 1e-4, rtol=1e-5)
+
+
+def test_8_bit_sums_never_overflow_and_never_hide_what_is_not_finite(kernels):
+    weight, rows = torch.ones(3, 9000), torch.ones(4, 9000)
+    weight[1], weight[2, 5], rows[1], rows[2, 7], rows[3, 7] = 0, torch.nan, 0, torch.inf, torch.nan
+    layer = PrepackedLinear(3, 9000, int8=True)
+    layer.load(weight)
+    out = layer(rows)
+    torch.testing.assert_close(out[:2, :2], torch.tensor([[9000.0, 0], [0, 0]]), atol=0, rtol=1e-3)
+    assert out[2:].isnan().all() and out[:, 2].isnan().all()
+
+
+def transposed_if(transposed, matrix):
+    return matrix.T.contiguous().T if transposed else matrix
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_matmul(kernels, dtype):
+    """Small whole numbers, whose sums are exact in any order."""
+    for rows, depth, columns in (0, 3, 5), (4, 0, 5), (1, 1, 1), (13, 7, 101), (20, 1157, 35), (1543, 6, 33):
+        left, right = torch.randint(-9, 9, (rows, depth)).float(), torch.randint(-9, 9, (depth, columns)).float()
+        for one, other in product([False, True], repeat=2):
+            operands = transposed_if(one, left), transposed_if(other, right.to(dtype))
+            out = c_matmul.matmul(*operands, torch.full((rows, columns), torch.nan))
+            assert out.equal(left @ right)
+            assert c_matmul.matmul(*operands, out, accumulate=True).equal(2 * left @ right)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sparse_matmul_skips_what_is_under_the_threshold(kernels, dtype):
+    for rows, depth, columns in (1, 1, 64), (5, 200, 128), (400, 97, 64):
+        left, right = torch.randint(-9, 9, (rows, depth)).float(), torch.randint(-9, 9, (depth, columns)).float()
+        for transposed in False, True:
+            out = c_matmul.sparse_matmul(transposed_if(transposed, left), right.to(dtype), torch.ones(rows, columns), 6)
+            assert out.equal(1 + (left * (left.abs() > 6)) @ right)
+
+
+@pytest.mark.parametrize(("spread", "skips"), [(8, True), (1, False)])
+def test_the_heads_gradient_is_within_rounding_whether_or_not_it_skips(kernels, monkeypatch, spread, skips):
+    calls, sparse = [], c_matmul.sparse_matmul
+    monkeypatch.setattr(c_matmul, "sparse_matmul", lambda *arguments: calls.append(1) or sparse(*arguments))
+    weight, states = torch.nn.Parameter(torch.randn(1500, 64) / 8), spread * torch.randn(20, 64)
+    tokens, advantages = torch.randint(1500, (20,)), torch.randn(20)
+    exact = [each.detach().double().requires_grad_() for each in (states, weight)]
+    logits = exact[0] @ exact[1].T
+    loss = (logits.log_softmax(1)[range(20), tokens] * advantages).sum()
+    d_logits, *expected = torch.autograd.grad(loss, [logits, *exact])
+    with torch.no_grad():
+        got = head_backward(d_logits.float(), states, weight, weight), weight.grad
+        assert bool(calls) == skips
+        assert all(torch.dist(one, other) < 2e-6 * other.norm() for one, other in zip(got, expected, strict=True))
+        d_logits[3, 7] = torch.nan  # the learner skips an update whose gradient is not finite
+        assert head_backward(d_logits.float(), states, weight, None)[3].isnan().all()
+
+
+def test_adamw(kernels):
+    ours = torch.randn(20_001)
+    theirs, state = torch.nn.Parameter(ours.clone()), [torch.zeros_like(ours), torch.zeros_like(ours), torch.zeros(())]
+    optimizer = torch.optim.AdamW([theirs], lr=0.01, betas=(0.8, 0.9), weight_decay=0.3)
+    for shrink in 1, 3, 1:
+        gradient, before = torch.randn_like(ours) * 10.0 ** torch.randint(-10, 1, ours.shape), ours.clone()
+        moved = AdamW(0.01, (0.8, 0.9), 0.3, shrink).update_(ours, gradient, *state)
+        theirs.grad = gradient / shrink
+        optimizer.step()
+        torch.testing.assert_close(ours, theirs.detach(), atol=1e-7, rtol=1e-6)
+        torch.testing.assert_close(moved, torch.dist(before, ours))
 
 
 @pytest.mark.parametrize(("heads", "size"), [((9, 3), 64), ((2, 2), 10), ((7, 1), 40)])

@@ -1,7 +1,8 @@
-"""Limits heap fragmentation on CPUs."""
+"""Limits heap fragmentation and page faults on CPUs."""
 
 import ctypes
 import math
+import os
 import sys
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ from torch import Tensor
 
 MIN_BYTES, ALIGNMENT = 2**19, 64  # bytes
 MAX_HEAP_BLOCK_BYTES = 2**25  # glibc takes anything larger straight from the OS
+KEPT_BYTES = 2**30
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None  # glibc only
 
 
@@ -29,6 +32,14 @@ def empty_temporary(shape: Sequence[int], dtype: torch.dtype, device: torch.devi
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else empty_temporary(tensor.shape, dtype, tensor.device).copy_(tensor)
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning one step's gradients to the OS, which would zero them again for the next step."""
+    if _MALLOC_TRIM is not None and not {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys():
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
+        mallopt(M_MMAP_THRESHOLD, MAX_HEAP_BLOCK_BYTES)  # setting either one stops glibc from adjusting both
 
 
 def trim_heap() -> None:

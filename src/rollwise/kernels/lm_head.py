@@ -7,8 +7,8 @@ from rollwise.kernels.cpu import matmul as c_matmul
 from rollwise.kernels.matmul import matmul
 from rollwise.kernels.projections import accumulate_grad_mm
 
-# The most that a row's skipped entries can add up to, as a share of the largest entry. They come to about a tenth of
-# that, which is less than the error that float32 leaves in the logits.
+# The most that a row's skipped entries can add up to, as a share of the largest entry. With this, SmolLM2's gradient
+# changes by less than it does when float32 sums are made in another order.
 MAX_SKIPPED = 2.0**-16
 
 

@@ -29,13 +29,13 @@ def matmul(left: Tensor, right: Tensor, out: Tensor, accumulate: bool = False) -
     left = left if 1 in left.stride() else left.contiguous()
     if not hasattr(_local, "workspace"):
         _local.workspace = empty_float32(call("matmul_workspace"))
-    operands = left, *left.stride(), right, *right.stride(), right.dtype == torch.bfloat16, out, columns
-    call("matmul_blocked", *operands, rows, columns, depth, accumulate, _local.workspace)
+    operands: list[Tensor | int] = [left, *left.stride(), right, *right.stride(), right.dtype == torch.bfloat16]
+    call("matmul_blocked", *operands, out, columns, rows, columns, depth, accumulate, _local.workspace)
     return out
 
 
 def negligible_below(values: Tensor, share: float) -> float | None:
-    """That `share` of the largest magnitude, if few enough `values` [rows, width] exceed it for `sparse_matmul` to win."""
+    """That `share` of the largest of `values` [rows, width]. None if too many exceed it for `sparse_matmul` to win."""
     assert values.dtype == torch.float32 and values.is_contiguous()
     call("largest_by_row", values, largest := empty_float32(len(values)), *values.shape)
     threshold = share * float(largest.max())
@@ -53,6 +53,5 @@ def sparse_matmul(left: Tensor, right: Tensor, out: Tensor, threshold: float) ->
     (rows, depth), columns = left.shape, right.shape[1]
     assert left.dtype == out.dtype == torch.float32 and 1 in left.stride() and fits_sparse_matmul(right)
     assert len(right) == depth and out.shape == (rows, columns) and out.is_contiguous()
-    operands = left, *left.stride(), right, right.dtype == torch.bfloat16, out
-    call("sparse_matmul", *operands, rows, columns, depth, threshold)
+    call("sparse_matmul", left, *left.stride(), right, right.dtype == torch.bfloat16, out, rows, columns, depth, threshold)
     return out

@@ -102,7 +102,7 @@ class Batch:
 
 
 def _copies(sequences: list[Sequence], duplicates: Mapping[Sequence, Sequence], manager: BlockManager) -> Indices:
-    """[2, copies]: the slots to copy from and to, for duplicates and blocks that matched in part. No slot is in both rows."""
+    """[2, copies]: source and target slots, for duplicates and partly matched blocks. No slot is in both rows."""
 
     def last_slot(sequence: Sequence) -> int:
         index, offset = divmod(sequence.length - 1, BLOCK_SIZE)

@@ -152,7 +152,9 @@ class BatchedRunner:
         for sequence in sequences:
             if sequence not in prefilling:
                 previous = self.leaders.get(sequence) if shares else None
-                leaders[sequence] = first.setdefault((previous, sequence.tokens[-1]), sequence) if previous else sequence
+                leaders[sequence] = (
+                    first.setdefault((previous, sequence.tokens[-1]), sequence) if previous else sequence
+                )
         return leaders
 
     def _split(self, prefilling: list[Sequence]) -> list[list[Sequence]]:

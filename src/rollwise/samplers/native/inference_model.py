@@ -22,9 +22,8 @@ from rollwise.samplers.native.merged_linear import MergedLinear
 class InferenceModel:
     """Built before any adapter is added. With LoRA it loads merged weights, so sampling is no slower."""
 
-    def __init__(self, source: Network, compute: ComputeConfig, int8: bool = False) -> None:
+    def __init__(self, source: Network, compute: ComputeConfig) -> None:
         self.network, self.compute, self.dtype = source.frozen_view(), compute, DTYPES[compute.dtype]
-        self.int8 = int8
         model = self.network.model
         self.linears: list[MergedLinear] = []
         self.loaders: dict[str, Callable[[Tensor], object]] = {}
@@ -58,7 +57,7 @@ class InferenceModel:
     def _merge_linears(self, names: list[str]) -> MergedLinear:
         model = self.network.model
         parts = [model.get_submodule(name) for name in names]
-        self.linears.append(linear := MergedLinear(parts, self.compute, self.int8))
+        self.linears.append(linear := MergedLinear(parts, self.compute))
         for index, name in enumerate(names):
             self.loaders[f"{name}.weight"] = partial(linear.load, index)
             if linear.bias is not None:

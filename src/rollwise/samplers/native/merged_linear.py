@@ -17,11 +17,11 @@ from rollwise.models.compute_config import DTYPES, ComputeConfig
 class MergedLinear(torch.nn.Module):
     """Frozen linear layers that share an input, such as q, k and v, merged into one matmul."""
 
-    def __init__(self, parts: Sequence[torch.nn.Linear], compute: ComputeConfig, int8: bool = False) -> None:
+    def __init__(self, parts: Sequence[torch.nn.Linear], compute: ComputeConfig) -> None:
         super().__init__()
-        self.dtype, self.device, self.int8 = DTYPES[compute.dtype], parts[0].weight.device, int8
+        self.dtype, self.device, self.int8 = DTYPES[compute.dtype], parts[0].weight.device, compute.int8
         self.uses_c_kernel = compute.prepacked and self.dtype == torch.float32 and has_c_kernels(parts[0].weight)
-        assert self.uses_c_kernel or not int8
+        assert self.uses_c_kernel or not self.int8
         self.make_linear = prepacked_linear if compute.prepacked else plain_linear
         self.sizes, self.inputs = [part.out_features for part in parts], parts[0].in_features
         biases = [stochastic_round(part.bias, self.dtype) for part in parts if part.bias is not None]
@@ -58,7 +58,9 @@ class MergedLinear(torch.nn.Module):
     @property
     def prepacked(self) -> PrepackedLinear:
         """Only with `uses_c_kernel`."""
-        assert isinstance(self.linear_fn, PrepackedLinear) and not self.missing, "the sampler is waiting for new weights"
+        assert isinstance(self.linear_fn, PrepackedLinear) and not self.missing, (
+            "the sampler is waiting for new weights"
+        )
         return self.linear_fn
 
     def forward(self, rows: Tensor) -> Tensor:
