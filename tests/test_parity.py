@@ -6,6 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rollwise.kernels.cpu import library
+from rollwise.kernels.cpu import matmul as c_matmul
+from rollwise.kernels.cpu.library import has_c_kernels
 from rollwise.models.lora import store_frozen_in_bfloat16
 from tests.tiny import (
     FAMILIES,
@@ -19,6 +22,7 @@ from tests.tiny import (
     plain_logprobs,
     plain_model,
     samples_of,
+    save_model,
 )
 
 PROMPTS = ["0123456789 today 1?", "0123456789 today 22 abc?", "d"]
@@ -61,6 +65,21 @@ def test_logprobs_and_gradients_equal_plain_transformers(model_of, family, eithe
 @pytest.mark.parametrize("family", FUSED)
 def test_so_do_prepacked_weights_a_small_cache_and_recomputed_activations(model_of, family, either_kernels):
     check(Rig(model_of(family), prepacked=True, cache=150, micro=40, recompute=True), plain_model(model_of(family)))
+
+
+@pytest.mark.skipif(library.load() is None, reason="needs the C kernels")
+def test_so_do_the_c_matmuls_which_take_only_wider_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr(c_matmul, "is_quicker", has_c_kernels)  # on any CPU
+    folder = save_model(tmp_path, hidden_size=128, intermediate_size=72, initializer_range=0.07)
+    plain_model(folder).bfloat16().float().save_pretrained(folder)
+    check(Rig(folder), plain_model(folder))
+
+    wide, narrow = (Rig(folder, {"model.lora": True}) for _ in range(2))
+    assert store_frozen_in_bfloat16(narrow.network)
+    samples = samples_of(wide.sample(PROMPTS))
+    with_kernel = narrow.gradients(samples)
+    monkeypatch.setattr(c_matmul, "is_quicker", lambda _: False)
+    torch.testing.assert_close(with_kernel, wide.gradients(samples), atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "bloom"])

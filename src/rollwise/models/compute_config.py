@@ -24,6 +24,11 @@ class ComputeConfig:
     prepacked: bool  # the sampler's weights are repacked for a CPU matmul kernel
     int8: bool = False  # and are held in 8 bits
 
+    @property
+    def precision(self) -> str:
+        """The coarsest in use, which sets how far the sampler and the learner may differ."""
+        return "int8" if self.int8 else self.dtype
+
     def for_this_machine(self) -> "ComputeConfig":
         """A config from a run folder or from another node may ask for prepacking that is not available here."""
         here = replace(self, prepacked=self.prepacked and can_prepack(self.dtype))

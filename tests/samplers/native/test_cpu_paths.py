@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rollwise
+from rollwise.diagnosis import thresholds
 from rollwise.kernels.cpu import library
 from rollwise.models.compute_config import ComputeConfig
 from rollwise.models.distribution import Distribution
@@ -89,7 +90,8 @@ def test_the_8_bit_sampler_records_its_own_log_probs_also_after_an_update(tiny):
 @pytest.mark.parametrize(
     ("dtype", "notice"), [("float32", "The sampler has 8-bit weights."), ("bfloat16", "int8 has no effect: the model")]
 )
-def test_a_run_says_whether_its_sampler_has_8_bit_weights(tiny, tmp_path, capsys, dtype, notice):
+def test_a_run_says_whether_its_sampler_has_8_bit_weights(tiny, tmp_path, capsys, monkeypatch, dtype, notice):
+    monkeypatch.setitem(thresholds.MISMATCH, "float32", thresholds.MismatchLimits(kl=1e-9, probability=1e-4))
     settings = {"model.dtype": dtype, "reward.isolate": False, "sampling.max_new_tokens": 8, "batch.groups": 2}
     settings |= {"sampling.truncated": "keep", "run.steps": 2, "run.dir": str(tmp_path / "run")}
 
@@ -97,10 +99,13 @@ def test_a_run_says_whether_its_sampler_has_8_bit_weights(tiny, tmp_path, capsys
         return [sum(map(str.isdigit, text)) for text in completions]
 
     result = rollwise.train(tiny, [{"prompt": each} for each in PROMPTS], digits, overrides=settings | INT8)
-    assert notice in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert notice in printed
     run = open_run(result.run_dir)
     assert run.header["plan"]["int8"] == (dtype == "float32")
-    assert all(row["mismatch/kl"] > 1e-6 for row in run.metrics() if "mismatch/kl" in row)
+    if dtype == "float32":  # the mismatch is over float32's limit, and neither the run nor the doctor calls it a fault
+        assert min(row["mismatch/prob_gap"] for row in run.metrics()) > 1e-4
+        assert "mismatch" not in printed + str(rollwise.diagnose(result.run_dir).findings)
 
 
 @pytest.mark.parametrize("other", [{"sampling.engine": "vllm"}, {"model.quantization": "nf4", "model.lora": True}])

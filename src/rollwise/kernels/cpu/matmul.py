@@ -53,5 +53,16 @@ def sparse_matmul(left: Tensor, right: Tensor, out: Tensor, threshold: float) ->
     (rows, depth), columns = left.shape, right.shape[1]
     assert left.dtype == out.dtype == torch.float32 and 1 in left.stride() and fits_sparse_matmul(right)
     assert len(right) == depth and out.shape == (rows, columns) and out.is_contiguous()
-    call("sparse_matmul", left, *left.stride(), right, right.dtype == torch.bfloat16, out, rows, columns, depth, threshold)
+    call(
+        "sparse_matmul",
+        left,
+        *left.stride(),
+        right,
+        right.dtype == torch.bfloat16,
+        out,
+        rows,
+        columns,
+        depth,
+        threshold,
+    )
     return out

@@ -22,7 +22,8 @@ class KVCache:
         """Makes room for this many blocks, and keeps what is stored."""
         if blocks <= self.capacity:
             return
-        spare = max(3 * blocks if self.device.type == "cpu" else blocks // 8, MIN_GROWTH_BLOCKS[self.device.type])
+        on_cpu = self.device.type == "cpu"
+        spare = max(3 * blocks if on_cpu else blocks // 8, MIN_GROWTH_BLOCKS["cpu" if on_cpu else "cuda"])
         # Only a sequence that is longer than the whole cache takes it past `max_blocks`.
         self.capacity = min(blocks + spare, self.max_blocks) if blocks <= self.max_blocks else blocks + blocks // 8
         for layer in self.layers:  # one tensor at a time, so that the cache is never in memory twice
