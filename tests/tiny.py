@@ -140,8 +140,7 @@ class Rig:
         self.network, self.fallback = choose_path(
             loading.load_weights(config.model, model_config, stored, torch.device(device))
         )
-        compute = ComputeConfig(device, dtype, prepacked, int8=config.sampling.quantization == "int8")
-        shared = shared or config.model.quantization
+        compute, shared = ComputeConfig(device, dtype, prepacked), shared or config.model.quantization
         copy = None if shared else InferenceModel(self.network, compute)
         self.policy, self.notices = Policy(self.network, config.model.lora, 0, find_source(config.model)), []
         self.sampler = NativeSampler(copy or SharedModel(self.policy, compute), self.chat, cache)

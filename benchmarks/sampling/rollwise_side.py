@@ -7,7 +7,7 @@ from benchmarks.turns import TurnTaker
 from rollwise.chat.template import Chat
 from rollwise.config.loading import load
 from rollwise.models import loading
-from rollwise.models.compute_config import ComputeConfig, choose_compute
+from rollwise.models.compute_config import choose_compute
 from rollwise.models.distribution import Distribution
 from rollwise.models.fast_path import choose_path
 from rollwise.samplers.native.engine import NativeSampler
@@ -23,10 +23,7 @@ def main() -> None:
     model_config, tokenizer = loading.load_config(config.model), loading.load_tokenizer(config.model)
     ends = frozenset() if turns.job["full_length"] else loading.end_tokens(config.model, model_config, tokenizer)
     network, _ = choose_path(loading.load_weights(config.model, model_config, torch.float32, torch.device("cpu")))
-    compute = choose_compute(config.model)
-    if "int8" in turns.job:  # both sides of that comparison
-        compute = ComputeConfig("cpu", "float32", prepacked=True, int8=turns.job["int8"])
-    inference_model = InferenceModel(network, compute)
+    inference_model = InferenceModel(network, choose_compute(config.model))
     sampler = NativeSampler(inference_model, Chat(tokenizer, config.data, ends), CACHE_TOKENS)
 
     def sample(prompts: list[list[int]], group_size: int, new_tokens: int) -> int:

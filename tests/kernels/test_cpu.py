@@ -43,30 +43,16 @@ def kernels(built, monkeypatch, request):
     torch.set_num_threads(usual)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_linear(kernels, int8):
+def test_linear(kernels):
     for outputs, inputs in (1, 1), (29, 7), (96, 130):
         weight, bias = torch.randn(outputs, inputs), torch.randn(outputs)
-        layer = PrepackedLinear(outputs, inputs, bias, int8)
+        layer = PrepackedLinear(outputs, inputs, bias)
         for start in reversed(range(0, outputs, 41)):  # parts that end within a panel
             layer.load(weight[start : start + 41], start)
-        if int8:
-            scales = weight.abs().amax(1, keepdim=True) / 127
-            weight = (weight / scales).round() * scales
         torch.testing.assert_close(layer.weight_rows(torch.arange(outputs)), weight)
         for count in [*range(15), 97, 200]:
             rows = torch.randn(inputs, count).T
-            torch.testing.assert_close(layer(rows), linear(rows, weight, bias), atol=3e-3 if int8 else 1e-4, rtol=1e-5)
-
-
-def test_8_bit_sums_never_overflow_and_never_hide_what_is_not_finite(kernels):
-    weight, rows = torch.ones(3, 9000), torch.ones(4, 9000)
-    weight[1], weight[2, 5], rows[1], rows[2, 7], rows[3, 7] = 0, torch.nan, 0, torch.inf, torch.nan
-    layer = PrepackedLinear(3, 9000, int8=True)
-    layer.load(weight)
-    out = layer(rows)
-    torch.testing.assert_close(out[:2, :2], torch.tensor([[9000.0, 0], [0, 0]]), atol=0, rtol=1e-3)
-    assert out[2:].isnan().all() and out[:, 2].isnan().all()
+            torch.testing.assert_close(layer(rows), linear(rows, weight, bias), atol=1e-4, rtol=1e-5)
 
 
 def transposed_if(transposed, matrix):

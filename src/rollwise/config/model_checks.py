@@ -16,10 +16,6 @@ def model_faults(config: Config) -> Iterator[str]:
         )
     if model.quantization and config.cluster.engine == "ray":
         yield "model.quantization=nf4 runs on one device. Set cluster.engine=local, or model.quantization=null."
-    if config.sampling.quantization and config.sampling.engine == "vllm":
-        yield "sampling.quantization=int8 is for the native sampler. Set it to null, or sampling.engine=native."
-    if config.sampling.quantization and model.quantization:
-        yield "With model.quantization=nf4 the sampler reads the learner's weights. Set sampling.quantization=null."
     if model.train_vision and model.lora:
         yield "model.train_vision trains the vision tower in full, which an adapter cannot hold. Remove model.lora."
     if model.train_vision and config.cluster.engine == "ray":

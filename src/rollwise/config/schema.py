@@ -239,9 +239,6 @@ class SamplingSettings(Section):
     truncated: Literal["auto", "drop", "keep"] = "auto"
     """`drop` never trains on a cut-off answer, `keep` treats it as finished, and `auto` trains on it only to apply
     the overlong penalty."""
-    quantization: Literal["int8"] | None = None
-    """`int8` gives the native sampler 8-bit weights, which are quicker on a CPU without bfloat16. See
-    [The 8-bit sampler](speed.md#the-8-bit-sampler)."""
     engine: Literal["native", "vllm"] = "native"
     """The inference engine: rollwise's own, or [vLLM](vllm.md)."""
     urls: list[str] = []

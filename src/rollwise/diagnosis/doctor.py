@@ -47,8 +47,7 @@ def diagnose(run_dir: str | Path, *, run: str | None = None) -> Diagnosis:
 def history_of(run: AnyRun) -> RunHistory:
     if isinstance(run, ForeignRun):
         return foreign_history(run)
-    plan = run.header.get("plan") or {}
-    dtype = "int8" if plan.get("int8") else plan.get("dtype", run.config.model.dtype)
+    dtype = (run.header.get("plan") or {}).get("dtype", run.config.model.dtype)
     metrics = MetricTable(corrected_rows(run, run.metrics()))
     # The folder may have moved, and a remedy's commands name it.
     config = run.config.model_copy(update={"run": run.config.run.model_copy(update={"dir": str(run.paths.root)})})

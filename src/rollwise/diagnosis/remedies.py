@@ -138,9 +138,7 @@ def revisit_flat_hint(config: Config) -> str:
 
 
 def reduce_mismatch(config: Config, dtype: str) -> str:
-    exact: dict[str, object] = {"sampling.top_p": 1.0, "sampling.top_k": 0}
-    if dtype != "float32":
-        exact |= {"sampling.quantization": None} if dtype == "int8" else {"model.dtype": "float32"}
+    exact = {"sampling.top_p": 1.0, "sampling.top_k": 0} | ({"model.dtype": "float32"} if dtype != "float32" else {})
     return _settings(config, exact) or (
         "check that the sampler gets every update, and has the learner's model, tokenizer and precision, unquantised"
     )

@@ -83,7 +83,6 @@ OVERFIT_KEPT = 0.4  # share of the training gain that held-out prompts must show
 MISMATCH = {
     "float32": MismatchLimits(kl=0.001, probability=0.005),
     "bfloat16": MismatchLimits(kl=0.015, probability=0.02),
-    "int8": MismatchLimits(kl=0.03, probability=0.04),
 }
 LAG_KL = 0.05  # the part of mismatch/kl that is due to stale weights
 LAG_KL_WHEN_LEARNING = 0.15  # a policy that improves quickly also moves quickly

@@ -9,7 +9,6 @@ from rollwise.config.schema import DataSettings, ModelSettings
 from rollwise.distributed.actors import BaseActor
 from rollwise.distributed.weight_sync import Buckets
 from rollwise.episodes import Episode, TokenIds
-from rollwise.errors import InputError
 from rollwise.models import loading
 from rollwise.models.compute_config import DTYPES, ComputeConfig
 from rollwise.models.lazy_model import LazyModel
@@ -33,12 +32,7 @@ class SamplerActor(BaseActor):
         self._set_num_threads()
         network = LazyModel(settings, DTYPES[compute.dtype], torch.device(compute.device)).network
         chat = load_chat(settings, data, loading.load_config(settings))
-        wanted, compute = compute, compute.for_this_machine()
-        if wanted.int8 and not compute.int8:
-            raise InputError(
-                f"A sampler's machine cannot use 8-bit weights: {compute.why_not_int8()}. "
-                "Set sampling.quantization=null."
-            )
+        compute = compute.for_this_machine()
         self.sampler = NativeSampler.from_plan(InferenceModel(network, compute), chat, memory_plan)
         self.requests: dict[int, Request] = {}
         self.keys: dict[Request, int] = {}

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from rollwise.config.schema import ModelSettings
-from rollwise.kernels.cpu import library
 from rollwise.kernels.frozen_linear import DECODE_BATCH_SIZE, plain_linear, prepacked_linear
 from rollwise.models.devices import choose_device
 
@@ -22,26 +21,10 @@ class ComputeConfig:
     device: str
     dtype: str
     prepacked: bool  # the sampler's weights are repacked for a CPU matmul kernel
-    int8: bool = False  # and are held in 8 bits
-
-    @property
-    def precision(self) -> str:
-        """The coarsest in use, which sets how far the sampler and the learner may differ."""
-        return "int8" if self.int8 else self.dtype
 
     def for_this_machine(self) -> "ComputeConfig":
         """A config from a run folder or from another node may ask for prepacking that is not available here."""
-        here = replace(self, prepacked=self.prepacked and can_prepack(self.dtype))
-        return replace(here, int8=self.int8 and here.why_not_int8() is None)
-
-    def why_not_int8(self) -> str | None:
-        if self.device != "cpu":
-            return "its kernel is for CPUs"
-        if self.dtype != "float32":
-            return "the model runs in bfloat16. Set model.dtype=float32 to use it"
-        if library.load() is None or not self.prepacked:
-            return "the C kernels are not in use"
-        return None if library.call("int8_is_vectorized") else "it is quicker only on x86 CPUs with AVX2 or AVX-512"
+        return replace(self, prepacked=self.prepacked and can_prepack(self.dtype))
 
 
 def choose_compute(settings: ModelSettings) -> ComputeConfig:

@@ -13,7 +13,7 @@ from rollwise.kernels.cpu_memory import keep_freed_memory
 from rollwise.learner.learner import PolicyLearner
 from rollwise.models import loading
 from rollwise.models.compute_config import DTYPES, ComputeConfig
-from rollwise.models.fast_path import Fallback, choose_path
+from rollwise.models.fast_path import choose_path
 from rollwise.models.lora import store_frozen_in_bfloat16
 from rollwise.models.memory_plan import check_host_memory, plan_memory, usable_memory
 from rollwise.models.policy import Policy
@@ -80,18 +80,3 @@ def load_engines(
     if sampler is not None and policy.starting_adapter:  # the sampler was built from the base weights
         sampler.update(learner.weights, version=0)
     return Engines(learner, sampler, compute, memory_plan, fallback)
-
-
-def check_int8(
-    config: Config, compute: ComputeConfig, fallback: Fallback | None, share_base: bool, notify: Callable[[str], None]
-) -> ComputeConfig:
-    """Says whether the sampler has the 8-bit weights that were asked for, and returns `compute` as it turned out."""
-    if not config.sampling.quantization:
-        return compute
-    reason = None if compute.int8 else compute.why_not_int8() or "the learner's CPU lacks its kernel"
-    if share_base:
-        reason = "the sampler shares the learner's weights"
-    elif fallback and not fallback.fast:
-        reason = "the model is on the plain path"
-    notify(f"sampling.quantization=int8 has no effect: {reason}." if reason else "The sampler has 8-bit weights.")
-    return replace(compute, int8=reason is None)

@@ -73,7 +73,7 @@ def probe_model(
     probe = assess(
         config,
         group_records(GroupBatch(0, selections), estimated, config),
-        dtype=components.compute.precision,
+        dtype=components.compute.dtype,
         range_metrics=ranges.metrics(score.parts for group in groups for score in scores_of(group)),
         mismatch_kl=learned.get("mismatch/kl"),
         prob_gap=learned.get("mismatch/prob_gap"),

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 
 from rollwise.config.changes import changed
 from rollwise.config.schema import Config
@@ -75,11 +74,6 @@ def rows_until(earlier: Run | None, step: int, logger: ProgressLogger) -> list[R
 
 
 def compute_for(earlier: Run | None, config: Config, notify: Callable[[str], None] | None = None) -> ComputeConfig:
-    compute = _recorded_or_chosen(earlier, config, notify)
-    return replace(compute, int8=config.sampling.quantization == "int8" and compute.why_not_int8() is None)
-
-
-def _recorded_or_chosen(earlier: Run | None, config: Config, notify: Callable[[str], None] | None) -> ComputeConfig:
     """The device, dtype and kernels that the run began with, if they are available, so that it repeats exactly."""
     device = choose_device(config.model.device, notify)
     if earlier is not None and earlier.config.model.dtype == config.model.dtype:

@@ -31,7 +31,6 @@ from rollwise.rollout.serving import ServingBackend
 from rollwise.samplers.native.engine import NativeSampler
 from rollwise.samplers.native.inference_model import InferenceModel
 from rollwise.samplers.protocol import SamplingParams
-from rollwise.trainer.local_engines import check_int8
 from rollwise.trainer.prompt_lengths import context_of
 from rollwise.trainer.restoring import compute_for
 from rollwise.trainer.resuming import date_of
@@ -89,7 +88,6 @@ def _load_sampler(
     network, fallback = choose_path(_load_weights(served, model_config, compute))
     source = served.checkpoint or config.model.name
     notify(f"{source} runs on {compute.device} in {compute.dtype}, on {fallback or 'the fast path'}.")
-    compute = check_int8(config, compute, fallback, False, notify)
     sampler = NativeSampler(InferenceModel(network, compute), chat, cache_tokens, keep_finished=True)
     return sampler, min(most, context or most)
 

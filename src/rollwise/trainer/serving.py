@@ -20,7 +20,7 @@ from rollwise.trainer.heavy_imports import gc_paused
 _SETTINGS = {
     "model": ("revision", "trust_remote_code", "overrides", "device", "dtype"),
     "data": ("chat_template", "chat_template_args"),
-    "sampling": ("max_new_tokens", "temperature", "top_p", "top_k", "stop", "quantization"),
+    "sampling": ("max_new_tokens", "temperature", "top_p", "top_k", "stop"),
 }
 _KEYS = [f"{section}.{name}" for section, names in _SETTINGS.items() for name in names]
 
@@ -71,7 +71,6 @@ def _find(name: str, overrides: Sequence[str], step: str | None, notify: Callabl
         if (text := getattr(run.config.data, key)) is not None:
             notify(f"This run's prompts had data.{key}={text!r}. Serving adds nothing, so clients should send it.")
     own = run.config.model_dump(mode="json", include={section: set(names) for section, names in _SETTINGS.items()})
-    del own["sampling"]["quantization"]  # it served to train more quickly, and the trained model is not quantised
     if step is None and not is_checkpoint and _has_latest_model(folder):
         # model/ has the run's config overrides and its chat template, and needs no other file.
         own["model"] |= {"name": str(run.paths.model), "revision": None, "overrides": {}}

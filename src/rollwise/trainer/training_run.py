@@ -141,7 +141,7 @@ def _run_loop(
             callbacks=task.plugins.callbacks,
             recorder=recorder,
             checkpoint_manager=checkpoint_manager,
-            monitor=RunMonitor(config, components.compute.precision, list(recorder.rows)),
+            monitor=RunMonitor(config, components.compute.dtype, list(recorder.rows)),
             trackers=trackers,
             logger=logger,
             interrupt=interrupt,

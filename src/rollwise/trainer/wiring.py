@@ -23,7 +23,7 @@ from rollwise.samplers.protocol import Sampler
 from rollwise.samplers.vllm.launch.launcher import launch_server
 from rollwise.samplers.vllm.launch.placement import Workload
 from rollwise.samplers.vllm.sampler import VllmSampler, open_vllm
-from rollwise.trainer.local_engines import check_int8, load_engines, require_fit
+from rollwise.trainer.local_engines import load_engines, require_fit
 from rollwise.trainer.logger import ProgressLogger
 from rollwise.trainer.prompt_lengths import context_of
 from rollwise.trainer.restoring import compute_for
@@ -99,8 +99,6 @@ def load_components(task: Task, planned: ModelPlan, logger: ProgressLogger) -> C
 
     compute, fallback = engines.compute, engines.fallback
     logger.notice(f"{config.model.name} runs on {compute.device} in {compute.dtype}, on {fallback or 'the fast path'}.")
-    if task.samples:
-        compute = check_int8(config, compute, fallback, engines.memory_plan.share_base, logger.notice)
     native = compute.device == "cpu" and library.load() is not None
     if compute.device == "cpu" and (error := library.build_error()):
         logger.notice(f"No C compiler with OpenMP was found, so the slower torch kernels are used. ({error})")

@@ -3,7 +3,7 @@
 
 // As torch's AdamW, with the gradient divided by `shrink`. `step_size` and `correction` hold the two bias corrections.
 // `moves` gets the sum of the squared changes of each `segment` weights, so that no sum depends on the threads.
-void adamw(float* weights, const float* gradients, float* means, float* squares, float* moves, count_t count,
+void adamw(float *weights, const float *gradients, float *means, float *squares, float *moves, count_t count,
            count_t segment, float shrink, float decay, float mean_rate, float beta2, float square_rate, float step_size,
            float correction, float epsilon) {
 #pragma omp parallel for if (count > segment)

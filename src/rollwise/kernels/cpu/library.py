@@ -20,9 +20,7 @@ COMPILE_TIMEOUT_S = 300
 SIGNATURES = {
     "panel_width": (0, 0),
     "pack_weight": (5, 0),
-    "pack_weight_int8": (6, 0),
-    "int8_is_vectorized": (0, 0),
-    "packed_linear": (5, 0),
+    "packed_linear": (4, 0),
     "layers_scratch_size": (2, 0),
     "run_layers": (18, 2),
     "matmul_workspace": (0, 0),

@@ -33,22 +33,22 @@ count_t matmul_beats_blas(void) {
 
 // The right operand, in float32 or bfloat16.
 typedef struct {
-    const void* data;
+    const void *data;
     count_t row_stride, col_stride, is_bf16;
 } RightMatrix;
 
 // right[first : first + depth, column : column + width], as [depth, PANEL] with zeros after `width`.
 INLINE void pack_panel(RightMatrix right, const int is_bf16, count_t first, count_t depth, count_t column,
-                       count_t width, float* out) {
+                       count_t width, float *out) {
     count_t start = first * right.row_stride + column * right.col_stride, done = 0;
     if (width == PANEL && right.col_stride == 1) {
         for (; done < depth; done++)
             for (int lane = 0; lane < PANEL; lane += 4)
-                *(vec4*)(out + done * PANEL + lane) =
+                *(vec4 *)(out + done * PANEL + lane) =
                     load4(right.data, start + done * right.row_stride + lane, is_bf16);
     } else if (width == PANEL && right.row_stride == 1) {
-        done =
-            transpose_panel((const char*)right.data + start * (is_bf16 ? 2 : 4), right.col_stride, is_bf16, depth, out);
+        done = transpose_panel((const char *)right.data + start * (is_bf16 ? 2 : 4), right.col_stride, is_bf16, depth,
+                               out);
     }
     for (count_t k = done; k < ROUND_UP(depth, UNROLL); k++)
         for (count_t lane = 0; lane < PANEL; lane++)
@@ -60,7 +60,7 @@ INLINE void pack_panel(RightMatrix right, const int is_bf16, count_t first, coun
 
 // A tile's rows of `left`, with zeros after `height`. It keeps their order in memory: [TILE_ROWS, DEPTH],
 // or [depth, TILE_ROWS] if `left` is transposed.
-INLINE void pack_tile(StridedMatrix left, count_t height, count_t depth, float* restrict out) {
+INLINE void pack_tile(StridedMatrix left, count_t height, count_t depth, float *restrict out) {
     if (height < TILE_ROWS || depth % UNROLL) memset(out, 0, TILE_ROWS * DEPTH * sizeof(float));
     if (left.col_stride == 1) {
         for (count_t r = 0; r < height; r++)
@@ -76,8 +76,8 @@ INLINE void pack_tile(StridedMatrix left, count_t height, count_t depth, float* 
 
 // Like `tile`, but it reads `out` last, so that it arrives from memory during the sums. It prefetches from `ahead`
 // its share of the next left operand.
-INLINE void packed_tile(const int transposed, count_t depth, const float* left, const float* right, float* out,
-                        count_t out_stride, count_t height, count_t width, int accumulate, const float* ahead) {
+INLINE void packed_tile(const int transposed, count_t depth, const float *left, const float *right, float *out,
+                        count_t out_stride, count_t height, count_t width, int accumulate, const float *ahead) {
     vec sums[TILE_ROWS][2] = {0};
     for (int r = 0; r < TILE_ROWS; r++)
         for (int i = 0; i <= PANEL; i += 16) __builtin_prefetch(out + r * out_stride + MIN(i, PANEL - 1), 1);
@@ -85,7 +85,7 @@ INLINE void packed_tile(const int transposed, count_t depth, const float* left, 
         __builtin_prefetch(ahead, 0, 2);
 #pragma GCC unroll 4
         for (int i = 0; i < UNROLL; i++, right += PANEL, left += transposed ? TILE_ROWS : 1) {
-            vec low = *(const vec*)right, high = *(const vec*)(right + LANES);
+            vec low = *(const vec *)right, high = *(const vec *)(right + LANES);
 #pragma GCC unroll 8
             for (int r = 0; r < TILE_ROWS; r++) {
                 float factor = left[transposed ? r : r * DEPTH];
@@ -99,7 +99,7 @@ INLINE void packed_tile(const int transposed, count_t depth, const float* left, 
     float edge[TILE_ROWS * PANEL];
 #pragma GCC unroll 8
     for (int r = 0; r < TILE_ROWS; r++) {
-        vec* row = (vec*)(is_whole ? out + r * out_stride : edge + r * PANEL);
+        vec *row = (vec *)(is_whole ? out + r * out_stride : edge + r * PANEL);
         if (is_whole && accumulate) sums[r][0] += row[0], sums[r][1] += row[1];
         row[0] = sums[r][0], row[1] = sums[r][1];
     }
@@ -110,18 +110,18 @@ INLINE void packed_tile(const int transposed, count_t depth, const float* left, 
 
 // Runs of memory to prefetch, a few cache lines at a time.
 typedef struct {
-    const char* run;
+    const char *run;
     count_t runs, run_bytes, stride, offset;
 } Prefetcher;
 
 INLINE Prefetcher prefetcher_for(RightMatrix right, count_t first, count_t depth, count_t column) {
     count_t size = right.is_bf16 ? 2 : 4;
-    const char* start = (const char*)right.data + size * (first * right.row_stride + column * right.col_stride);
+    const char *start = (const char *)right.data + size * (first * right.row_stride + column * right.col_stride);
     if (right.col_stride == 1) return (Prefetcher){start, depth, size * TASK_WIDTH, size * right.row_stride, 0};
     return (Prefetcher){start, TASK_WIDTH, size * depth, size * right.col_stride, 0};
 }
 
-INLINE void prefetch_lines(Prefetcher* ahead, count_t lines) {
+INLINE void prefetch_lines(Prefetcher *ahead, count_t lines) {
     for (; lines && ahead->runs; lines--) {
         __builtin_prefetch(ahead->run + ahead->offset, 0, 2);
         if ((ahead->offset += 64) >= ahead->run_bytes) ahead->run += ahead->stride, ahead->runs--, ahead->offset = 0;
@@ -129,8 +129,8 @@ INLINE void prefetch_lines(Prefetcher* ahead, count_t lines) {
 }
 
 // out[rows, columns] from packed `tiles`, and right[first : first + depth, column : column + columns].
-static void run_task(int transposed, const float* tiles, RightMatrix right, count_t first, count_t depth,
-                     count_t column, float* out, count_t out_stride, count_t rows, count_t columns, int accumulate,
+static void run_task(int transposed, const float *tiles, RightMatrix right, count_t first, count_t depth,
+                     count_t column, float *out, count_t out_stride, count_t rows, count_t columns, int accumulate,
                      Prefetcher ahead) {
     float panels[TASK_WIDTH * DEPTH] __attribute__((aligned(64)));
     for (count_t at = 0; at < columns; at += PANEL) {
@@ -144,9 +144,9 @@ static void run_task(int transposed, const float* tiles, RightMatrix right, coun
         for (count_t at = 0; at < columns; at += PANEL) {
             const float *left = tiles + row * DEPTH, *panel = panels + at * DEPTH;
             count_t height = MIN(TILE_ROWS, rows - row), width = MIN(PANEL, columns - at);
-            const float* next =
+            const float *next =
                 left + TILE_ROWS * DEPTH + at / PANEL * TILE_ROWS * (transposed ? depth : DEPTH) / TASK_PANELS;
-            float* corner = out + row * out_stride + at;
+            float *corner = out + row * out_stride + at;
             prefetch_lines(&ahead, MIN(lines, MAX_PREFETCHES));
             if (transposed)
                 packed_tile(1, depth, left, panel, corner, out_stride, height, width, accumulate, next);
@@ -163,9 +163,9 @@ INLINE count_t part_size(count_t total, count_t limit, count_t unit) {
 
 // out[rows, columns] = left[rows, depth] @ right[depth, columns], or += if `accumulate`. No size is 0, and one of
 // `left`'s strides is 1.
-void matmul_blocked(const float* left, count_t left_rows, count_t left_columns, const void* right_data,
-                    count_t right_rows, count_t right_columns, count_t is_bf16, float* out, count_t out_stride,
-                    count_t rows, count_t columns, count_t depth, count_t accumulate, float* workspace) {
+void matmul_blocked(const float *left, count_t left_rows, count_t left_columns, const void *right_data,
+                    count_t right_rows, count_t right_columns, count_t is_bf16, float *out, count_t out_stride,
+                    count_t rows, count_t columns, count_t depth, count_t accumulate, float *workspace) {
     RightMatrix right = {right_data, right_rows, right_columns, is_bf16};
     count_t block_rows = part_size(rows, BLOCK_ROWS, TILE_ROWS), step = part_size(depth, DEPTH, UNROLL);
     count_t across = (columns + TASK_WIDTH - 1) / TASK_WIDTH;

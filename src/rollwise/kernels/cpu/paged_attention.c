@@ -7,13 +7,13 @@
 // One sequence's view of one KV head.
 typedef struct {
     float *keys, *values;  // [slots, head_dim]
-    const int64_t* block_table;
+    const int64_t *block_table;
     count_t block_size;
 } Pages;
 
 // Writes the slots of the positions [first, first + count).
-INLINE void find_slots(Pages pages, count_t first, count_t count, count_t* slots) {
-    const int64_t* block = pages.block_table + first / pages.block_size;
+INLINE void find_slots(Pages pages, count_t first, count_t count, count_t *slots) {
+    const int64_t *block = pages.block_table + first / pages.block_size;
     for (count_t i = 0, offset = first % pages.block_size; i < count; i++) {
         slots[i] = *block * pages.block_size + offset;
         if (++offset == pages.block_size) block++, offset = 0;
@@ -21,15 +21,15 @@ INLINE void find_slots(Pages pages, count_t first, count_t count, count_t* slots
 }
 
 // How many of the slots, from the first on, are adjacent in memory.
-INLINE count_t run_length(const count_t* slots, count_t count) {
+INLINE count_t run_length(const count_t *slots, count_t count) {
     count_t run = 1;
     while (run < count && slots[run] == slots[0] + run) run++;
     return run;
 }
 
 // The block's tokens are either all after the prefix, or consecutive tokens of it.
-static void attend_to_prefix(QueryBlock* block, HeadTensor query, Pages pages, count_t length, HeadTensor out,
-                             float* lse) {
+static void attend_to_prefix(QueryBlock *block, HeadTensor query, Pages pages, count_t length, HeadTensor out,
+                             float *lse) {
     AttentionShape shape = block->shape;
     count_t head_dim = shape.head_dim, earliest = block->position[0], latest = earliest, slots[CHUNK + 1];
     float ALIGNED(queries, head_dim * COLUMNS), ALIGNED(sums, head_dim * COLUMNS);
@@ -62,14 +62,14 @@ static void attend_to_prefix(QueryBlock* block, HeadTensor query, Pages pages, c
     end_block(block, sums, out, lse);
 }
 
-INLINE vec4 dot4(const float* query, const float* const* keys, count_t count) {
+INLINE vec4 dot4(const float *query, const float *const *keys, count_t count) {
     vec sums[4] = {0};
     count_t i = 0;
     for (; i + LANES <= count; i += LANES)
-        for (int key = 0; key < 4; key++) sums[key] += *(const vec*)(query + i) * *(const vec*)(keys[key] + i);
+        for (int key = 0; key < 4; key++) sums[key] += *(const vec *)(query + i) * *(const vec *)(keys[key] + i);
     vec4 fours[4] = {0}, dots = {0};
     for (int key = 0; key < 4; key++)
-        for (int lane = 0; lane < LANES; lane += 4) fours[key] += *(vec4*)((float*)&sums[key] + lane);
+        for (int lane = 0; lane < LANES; lane += 4) fours[key] += *(vec4 *)((float *)&sums[key] + lane);
     for (int lane = 0; lane < 4; lane++) dots += (vec4){fours[0][lane], fours[1][lane], fours[2][lane], fours[3][lane]};
     for (; i < count; i++) dots += query[i] * (vec4){keys[0][i], keys[1][i], keys[2][i], keys[3][i]};
     return dots;
@@ -78,7 +78,7 @@ INLINE vec4 dot4(const float* query, const float* const* keys, count_t count) {
 // Continues one token's online softmax over the positions [start, end). `out` and `running_max` come in as the output
 // and log-sum-exp over those before, and go out as those over all. One token has too few heads to fill a QueryBlock.
 static void attend_alone(AttentionShape shape, HeadTensor query, Pages pages, count_t start, count_t end,
-                         HeadTensor out, float* running_max) {
+                         HeadTensor out, float *running_max) {
     count_t head_dim = shape.head_dim, group = shape.group, vector_dims = head_dim / PANEL * PANEL;
     count_t slots[CHUNK + AHEAD];
     float total[group], weights[group][CHUNK];
@@ -91,14 +91,14 @@ static void attend_alone(AttentionShape shape, HeadTensor query, Pages pages, co
         count_t padded = ROUND_UP(count, LANES);  // so that no exponential is left to a scalar loop
         find_slots(pages, first, known, slots);
         for (count_t key = 0; key < count; key += 4) {
-            const float* rows[4];
+            const float *rows[4];
             for (count_t i = 0; i < 4; i++) {
                 rows[i] = pages.keys + slots[MIN(key + i, count - 1)] * head_dim;
                 prefetch_row(pages.keys, slots[MIN(key + i + AHEAD, known - 1)], head_dim);
                 prefetch_row(pages.values, slots[MIN(key + i, count - 1)], head_dim);
             }
             for (count_t head = 0; head < group; head++)
-                *(vec4*)(weights[head] + key) = dot4(query.data + head * query.head, rows, head_dim) * shape.scale;
+                *(vec4 *)(weights[head] + key) = dot4(query.data + head * query.head, rows, head_dim) * shape.scale;
         }
         for (count_t head = 0; head < group; head++) {
             float new_max = running_max[head], sum = 0, *probs = weights[head], *sums = out.data + head * out.head;
@@ -129,9 +129,9 @@ static void attend_alone(AttentionShape shape, HeadTensor query, Pages pages, co
 // Writes the new keys and values to the cache [kv_heads, slots, head_dim], makes the copies, and attends.
 // `copies` is [2, copy_count]: source and target slots. `by_token` is [4, tokens]: each token's position, where its own
 // table starts in `block_tables`, where its prefix's table does, and its prefix's length.
-void paged_attention(HEAD_ARGS(query), HEAD_ARGS(key), HEAD_ARGS(value), HEAD_ARGS(out), float* lse, float* keys,
-                     float* values, count_t slots, count_t block_size, const int64_t* block_tables,
-                     const int64_t* by_token, const int64_t* copies, count_t copy_count, count_t tokens,
+void paged_attention(HEAD_ARGS(query), HEAD_ARGS(key), HEAD_ARGS(value), HEAD_ARGS(out), float *lse, float *keys,
+                     float *values, count_t slots, count_t block_size, const int64_t *block_tables,
+                     const int64_t *by_token, const int64_t *copies, count_t copy_count, count_t tokens,
                      count_t kv_heads, count_t group, count_t head_dim, count_t window, float scale) {
 #define PAGES(head, table) \
     (Pages){keys + (head) * slots * head_dim, values + (head) * slots * head_dim, block_tables + (table), block_size}

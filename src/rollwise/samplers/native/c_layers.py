@@ -46,7 +46,8 @@ class CLayers:
             return out
         tokens, kv_heads = len(hidden), first.kv_size // head_dim
         table = self._table(attend, empty_float32(1, kv_heads, 0, head_dim))
-        hidden, scratch = hidden.float().clone(), empty_float32(16 * call("layers_scratch_size", table, tokens))
+        scratch = empty_float32(16 * call("layers_scratch_size", table, tokens, first.query_size // head_dim))
+        hidden = hidden.float().clone()
         call(
             "run_layers",
             *(table, len(table), hidden, scratch, wanted, len(wanted)),

@@ -19,9 +19,8 @@ class MergedLinear(torch.nn.Module):
 
     def __init__(self, parts: Sequence[torch.nn.Linear], compute: ComputeConfig) -> None:
         super().__init__()
-        self.dtype, self.device, self.int8 = DTYPES[compute.dtype], parts[0].weight.device, compute.int8
+        self.dtype, self.device = DTYPES[compute.dtype], parts[0].weight.device
         self.uses_c_kernel = compute.prepacked and self.dtype == torch.float32 and has_c_kernels(parts[0].weight)
-        assert self.uses_c_kernel or not self.int8
         self.make_linear = prepacked_linear if compute.prepacked else plain_linear
         self.sizes, self.inputs = [part.out_features for part in parts], parts[0].in_features
         biases = [stochastic_round(part.bias, self.dtype) for part in parts if part.bias is not None]
@@ -39,7 +38,7 @@ class MergedLinear(torch.nn.Module):
         """Loads the weight of one part. The layer is usable again once all parts are loaded."""
         if self.uses_c_kernel:  # in place, as fresh memory would take longer than the packing
             if not isinstance(self.linear_fn, PrepackedLinear):
-                self.linear_fn = PrepackedLinear(sum(self.sizes), self.inputs, self.bias, self.int8)
+                self.linear_fn = PrepackedLinear(sum(self.sizes), self.inputs, self.bias)
             self.linear_fn.load(cast_weight(weight.detach(), self.dtype), sum(self.sizes[:index]))
             self.missing.discard(index)
             return
