@@ -180,7 +180,9 @@ def test_sampling_returns_the_token_at_the_quantile_and_never_one_of_zero_weight
     weights[:600] = weights[2000:3100] = weights[-700:] = 0
     running, possible = weights.double().cumsum(0), weights.nonzero()[:, 0]
     quantiles = [0.0, *((running - weights / 2)[possible] / running[-1]).tolist(), 1 - 2**-53]
-    tokens, totals = native_logits.sample_inverse_cdf(weights.expand(len(quantiles), -1), quantiles)
+    tokens, totals = native_logits.sample_inverse_cdf(
+        torch.stack([weights.flip(0), weights]), quantiles, torch.ones(len(quantiles), dtype=torch.int64)
+    )
     wanted = torch.cat([possible[:1], possible, possible[-1:]])
     assert (weights[tokens] > 0).all() and (tokens[:, 0] == wanted)[weights[wanted] > 1e-3].all()
     assert totals[0].item() == pytest.approx(running[-1].item())

@@ -62,3 +62,12 @@ def test_equal_answers_are_decoded_once_until_they_differ(tiny, forwarded, cache
     model = plain_model(tiny)
     for episode in episodes:
         assert_close(episode.logprobs, plain_logprobs(model, episode, 0.2))
+
+
+def test_equal_sequences_with_other_distributions_each_get_their_own(tiny):
+    rig, model = Rig(tiny, prepacked=True), plain_model(tiny)
+    requests = {each: rig.submit(PROMPTS[:1], temperature=each) for each in (1.0, 0.5)}
+    ended = rig.finish()
+    for temperature, own in requests.items():
+        for request in own:
+            assert_close(ended[request].logprobs, plain_logprobs(model, ended[request], temperature))

@@ -37,7 +37,7 @@ SIGNATURES = {
     "adamw": (7, 8),
     "stochastic_round": (6, 0),
     "softmax": (4, 0),
-    "sample_inverse_cdf": (6, 0),
+    "sample_inverse_cdf": (7, 0),
     "tree_attention": (20, 1),
     "tree_attention_backward": (29, 1),
     "paged_attention": (26, 1),

@@ -29,14 +29,14 @@ void softmax(float *logits, float *stats, count_t rows, count_t width) {
     }
 }
 
-// Inverse-CDF sampling: finds the segment that holds each row's quantile, then the token within that segment.
+// Inverse-CDF sampling: finds the segment that holds each draw's quantile, then the token within that segment.
 // A token of zero weight is never returned.
-void sample_inverse_cdf(const float *weights, const double *quantiles, int64_t *tokens, float *totals, count_t rows,
-                        count_t width) {
+void sample_inverse_cdf(const float *weights, const int64_t *rows, const double *quantiles, int64_t *tokens,
+                        float *totals, count_t draws, count_t width) {
     count_t segments = (width + SEGMENT - 1) / SEGMENT;
 #pragma omp parallel for
-    for (count_t row = 0; row < rows; row++) {
-        const float *row_weights = weights + row * width;
+    for (count_t draw = 0; draw < draws; draw++) {
+        const float *row_weights = weights + rows[draw] * width;
         float sums[segments];
         double total = 0;
         for (count_t at = 0; at < segments; at++) {
@@ -45,13 +45,13 @@ void sample_inverse_cdf(const float *weights, const double *quantiles, int64_t *
             for (count_t i = at * SEGMENT; i < MIN((at + 1) * SEGMENT, width); i++) sum += row_weights[i];
             total += sums[at] = sum;
         }
-        double remaining = quantiles[row] * total;
+        double remaining = quantiles[draw] * total;
         count_t found = 0;
         for (count_t at = 0; at < segments && remaining >= 0; at++)
             if (sums[at] > 0) found = at, remaining -= sums[at];
         remaining += sums[found];
-        tokens[row] = 0, totals[row] = total;
+        tokens[draw] = 0, totals[draw] = total;
         for (count_t i = found * SEGMENT; i < MIN((found + 1) * SEGMENT, width) && remaining >= 0; i++)
-            if (row_weights[i] > 0) tokens[row] = i, remaining -= row_weights[i];
+            if (row_weights[i] > 0) tokens[draw] = i, remaining -= row_weights[i];
     }
 }

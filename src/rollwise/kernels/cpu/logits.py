@@ -16,10 +16,11 @@ def softmax_(logits: Tensor) -> tuple[Tensor, ...]:
     return stats.unbind()
 
 
-def sample_inverse_cdf(weights: Tensor, quantiles: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """Returns the token at each row's quantile and the row's total weight, each [rows, 1]."""
-    assert len(quantiles) == len(weights)
-    tokens, totals = weights.new_empty(len(weights), 1, dtype=torch.int64), empty_float32(len(weights), 1)
-    wanted = weights.new_tensor(quantiles, dtype=torch.float64)
-    call("sample_inverse_cdf", weights.float().contiguous(), wanted, tokens, totals, *weights.shape)
+def sample_inverse_cdf(weights: Tensor, quantiles: Sequence[float], rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the token at each quantile, in the row that `rows` gives it, and that row's total weight: [draws, 1]."""
+    draws = len(quantiles)
+    assert rows.shape == (draws,) and rows.dtype == torch.int64
+    tokens, totals = weights.new_empty(draws, 1, dtype=torch.int64), empty_float32(draws, 1)
+    wanted, weights = weights.new_tensor(quantiles, dtype=torch.float64), weights.float().contiguous()
+    call("sample_inverse_cdf", weights, rows.contiguous(), wanted, tokens, totals, draws, weights.shape[1])
     return tokens, totals

@@ -20,6 +20,7 @@ from rollwise.samplers.native.cuda_graphs import graph_runner_for
 from rollwise.samplers.native.decode_attention import DecodeAttention, DecodeInputs, DecodeShape
 from rollwise.samplers.native.kv_cache import KVCache
 from rollwise.samplers.native.state_cache import CachedRecurrence, DecodeRecurrence, StateCache
+from rollwise.samplers.native.token_sampling import Logits
 from rollwise.samplers.sequence import Sequence
 
 MAX_NUM_SEQS = {"cpu": 256, "cuda": 1024}  # a larger batch is no quicker per token
@@ -55,7 +56,7 @@ class BatchedRunner:
             self.states.free(sequence, self.manager.tables[sequence].computed)
         self.manager.free(sequence)
 
-    def step(self, sequences: Collection[Sequence], waiting: Collection[Sequence]) -> tuple[list[Sequence], Tensor]:
+    def step(self, sequences: Collection[Sequence], waiting: Collection[Sequence]) -> tuple[list[Sequence], Logits]:
         try:
             scheduled, prefilling = self._schedule(sequences, waiting)
             return scheduled, self._next_logits(scheduled, prefilling)
@@ -109,7 +110,7 @@ class BatchedRunner:
         states.allocate(sequence, manager.tables[sequence].computed if is_leader else 0)
         return True
 
-    def _next_logits(self, sequences: list[Sequence], prefilling: dict[Sequence, Sequence]) -> Tensor:
+    def _next_logits(self, sequences: list[Sequence], prefilling: dict[Sequence, Sequence]) -> Logits:
         manager = self.manager
         self.cache.reserve(len(manager.blocks))
         if self.states:
@@ -140,9 +141,7 @@ class BatchedRunner:
         if routes.shape[1]:
             for sequence, chosen in zip(sequences, routes[rows].cpu().numpy(), strict=True):
                 sequence.routes += chosen.tobytes()
-        if len(row) < len(sequences):  # equal sequences sample from one row of logits
-            return self.network.logits(hidden)[rows]
-        return self.network.logits(hidden[rows])
+        return Logits(self.network.logits(hidden), rows)
 
     def _find_leaders(
         self, sequences: list[Sequence], prefilling: dict[Sequence, Sequence], shares: bool

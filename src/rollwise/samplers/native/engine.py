@@ -5,7 +5,6 @@ from itertools import groupby
 from typing import Protocol, Self
 
 import torch
-from torch import Tensor
 
 from rollwise.chat.template import Chat
 from rollwise.episodes import Episode, TokenIds
@@ -15,7 +14,7 @@ from rollwise.models.weights import Weights
 from rollwise.samplers.native.batched_runner import BatchedRunner
 from rollwise.samplers.native.inference_model import InferenceModel, SharedModel
 from rollwise.samplers.native.plain_runner import PlainRunner
-from rollwise.samplers.native.token_sampling import sample
+from rollwise.samplers.native.token_sampling import Logits, sample
 from rollwise.samplers.protocol import Request
 from rollwise.samplers.sequence import Sequence
 
@@ -26,8 +25,8 @@ class ModelRunner(Protocol):
     @property
     def blocks_in_use(self) -> int: ...
 
-    def step(self, sequences: Collection[Sequence], waiting: Collection[Sequence]) -> tuple[list[Sequence], Tensor]:
-        """The first sequences that fit in memory, and their next-token logits [sequences, vocab].
+    def step(self, sequences: Collection[Sequence], waiting: Collection[Sequence]) -> tuple[list[Sequence], Logits]:
+        """The first sequences that fit in memory, and their next-token logits.
 
         Prefills whatever is not cached. To make room, it preempts those that are `waiting`, and then the last ones.
         """
@@ -109,7 +108,11 @@ class NativeSampler:
         for distribution, same_distribution in groupby(running, lambda sequence: sequence.request.options.distribution):
             sequences = list(same_distribution)
             draws = [sequence.random.random() for sequence in sequences]
-            tokens, logprobs = sample(logits[start : start + len(sequences)], distribution, draws)
+            if len(sequences) == len(running):
+                tokens, logprobs = sample(logits.values, distribution, draws, logits.rows)
+            else:  # from a copy, since sampling overwrites rows that another distribution may share
+                own = logits.values[logits.rows[start : start + len(sequences)]]
+                tokens, logprobs = sample(own, distribution, draws)
             start += len(sequences)
             for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
                 if episode := sequence.add(token, logprob, self.version, self.chat):

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rollwise.models.network import Network
+from rollwise.samplers.native.token_sampling import Logits
 from rollwise.samplers.sequence import Sequence
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -33,7 +33,7 @@ class PlainRunner:
         if sequence is self.sequence:
             self.clear()
 
-    def step(self, sequences: Collection[Sequence], waiting: Collection[Sequence]) -> tuple[list[Sequence], Tensor]:
+    def step(self, sequences: Collection[Sequence], waiting: Collection[Sequence]) -> tuple[list[Sequence], Logits]:
         # Padding may change the results of an unknown architecture, so there is no batching.
         sequence = next(iter(sequences))
         ids = [*sequence.prompt, *sequence.tokens]
@@ -45,4 +45,4 @@ class PlainRunner:
             self.prefilled_tokens += len(ids)
         output = self.network.model(input_ids=torch.tensor([ids[start:]], device=self.network.device), **arguments)
         self.sequence, self.cache, self.cached = sequence, output.get(self.cache_name), len(ids)
-        return [sequence], output.logits[:, -1].float().contiguous()
+        return [sequence], Logits(output.logits[:, -1].float().contiguous(), self.network.long_tensor([0]))

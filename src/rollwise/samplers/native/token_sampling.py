@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,13 +13,21 @@ from rollwise.kernels.cpu.library import has_c_kernels
 from rollwise.models.distribution import Distribution
 
 
-def sample(logits: Tensor, distribution: Distribution, uniforms: Sequence[float]) -> tuple[list[int], list[float]]:
-    """Returns a token for each row of `logits` [rows, vocab], and its log-prob. Overwrites `logits`.
+class Logits(NamedTuple):
+    values: Tensor  # [rows, vocab]
+    rows: Tensor  # [sequences], the row of each. Equal sequences share one
 
-    `uniforms` holds one random number in [0, 1) for each row.
+
+def sample(
+    logits: Tensor, distribution: Distribution, uniforms: Sequence[float], rows: Tensor | None = None
+) -> tuple[list[int], list[float]]:
+    """Returns a token and its log-prob for each of the `uniforms`, which are in [0, 1). Overwrites `logits`.
+
+    `logits` is [rows, vocab]. `rows` says which row each token is drawn from; by default there is one from each.
     """
+    rows = torch.arange(len(logits), device=logits.device) if rows is None else rows
     if distribution.temperature == 0:
-        largest, tokens = logits.max(-1)
+        largest, tokens = (each[rows] for each in logits.max(-1))
         return _to_lists(tokens, largest - largest)
     if distribution.temperature != 1:
         logits = logits / distribution.temperature
@@ -29,16 +38,17 @@ def sample(logits: Tensor, distribution: Distribution, uniforms: Sequence[float]
     if distribution.is_filtered:
         probabilities *= distribution.keep_mask(probabilities)
     tokens, totals = (c_logits.sample_inverse_cdf if has_c_kernels(logits) else _sample_inverse_cdf)(
-        probabilities, uniforms
+        probabilities, uniforms, rows
     )
-    return _to_lists(tokens[:, 0], (probabilities.gather(-1, tokens) / totals).log()[:, 0])
+    return _to_lists(tokens[:, 0], (probabilities[rows, tokens[:, 0]] / totals[:, 0]).log())
 
 
-def _sample_inverse_cdf(weights: Tensor, uniforms: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """From unnormalised `weights` [rows, vocab], a token and the total weight of each row, each [rows, 1].
+def _sample_inverse_cdf(weights: Tensor, uniforms: Sequence[float], rows: Tensor) -> tuple[Tensor, Tensor]:
+    """From unnormalised `weights` [rows, vocab], a token and the total weight for each of `rows`, each [draws, 1].
 
     torch.multinomial is slower, and cannot give each row its own random stream.
     """
+    weights = weights[rows]
     cumulative = weights.cumsum(-1)
     totals = cumulative[:, -1:]
     quantiles = weights.new_tensor(uniforms)[:, None].clamp(max=1 - 2**-23)
