@@ -1,4 +1,4 @@
-"""A step with ten times the groups, and with ten times the length, beside what the arithmetic requires of each."""
+"""A step with ten times the groups, the length or the turns, beside what the arithmetic requires of each."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -8,17 +8,18 @@ from benchmarks.measuring import GIB, write_json
 from benchmarks.sides.starting import start_rollwise
 from benchmarks.workloads import Workload, gsm8k_parser
 
-BASE = Workload(groups=1, new_tokens=32)
+# Each base, and what is multiplied. An agent has its own, as a single turn does not go through the endpoint.
+BASES = {Workload(groups=1, new_tokens=32): ("groups", "new_tokens"), Workload(1, 24, turns=2): ("turns",)}
 FACTOR = 10
 STEPS = 2  # the first is for warming up
-HEADINGS = "groups x tokens | TFLOP | sampling, s | learning, s | cache, GiB | activations, GiB | peak, GiB"
+HEADINGS = "groups x turns x tokens | TFLOP | sampling, s | learning, s | cache, GiB | activations, GiB | peak, GiB"
 
 
 def measure(workload: Workload, gsm8k: Path) -> dict:
     job = replace(workload.job(gsm8k, STEPS), full_length=True)
     with start_rollwise(job) as rollwise:
         steps = [rollwise.turn() for _ in range(STEPS)]
-    if any(length != job.new_tokens for group in steps[-1]["groups"] for length in group["lengths"]):
+    if any(length != job.turns * job.new_tokens for group in steps[-1]["groups"] for length in group["lengths"]):
         raise SystemExit("Some answers ended early, so the steps cannot be compared.")
     plan = rollwise.at_start["plan"]
     needs = [arithmetic_of(job.model, step, plan["dtype"]) for step in steps]
@@ -40,7 +41,7 @@ def table_row(row: dict, base: dict) -> str:
     def more(name: str) -> str:
         return f"{row[name]:.2f}" + (f" ({row[name] - base[name]:+.2f})" if row is not base else "")
 
-    cells = [f"{row['groups']} x {row['new_tokens']}", times("flops", 1e12), times("sample_seconds")]
+    cells = [f"{row['groups']} x {row['turns']} x {row['new_tokens']}", times("flops", 1e12), times("sample_seconds")]
     cells += [times("learn_seconds"), more("cache_gib"), more("activations_gib"), more("peak_gib")]
     return f"| {' | '.join(cells)} |"
 
@@ -49,10 +50,12 @@ def main() -> None:
     arguments, rows = gsm8k_parser("scaling", __doc__).parse_args(), []
     print("TFLOP, the cache and one micro-batch's activations are what the arithmetic requires; the rest is measured.")
     print(f"\n| {HEADINGS} |\n{'|---' * (HEADINGS.count('|') + 1)}|")
-    for changes in ({}, {"groups": BASE.groups * FACTOR}, {"new_tokens": BASE.new_tokens * FACTOR}):
-        rows.append(measure(replace(BASE, **changes), arguments.gsm8k))
-        print(table_row(rows[-1], rows[0]), flush=True)
-        write_json(arguments.json, {"steps": rows})
+    for base, names in BASES.items():
+        first = len(rows)
+        for workload in (base, *(replace(base, **{name: FACTOR * getattr(base, name)}) for name in names)):
+            rows.append(measure(workload, arguments.gsm8k))
+            print(table_row(rows[-1], rows[first]), flush=True)
+            write_json(arguments.json, {"steps": rows})
 
 
 if __name__ == "__main__":
