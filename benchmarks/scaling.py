@@ -19,7 +19,9 @@ def measure(workload: Workload, gsm8k: Path) -> dict:
     job = replace(workload.job(gsm8k, STEPS), full_length=workload.turns == 1)  # a chat needs its end token
     with start_rollwise(job) as rollwise:
         steps = [rollwise.turn() for _ in range(STEPS)]
-    if job.full_length and any(length != job.new_tokens for group in steps[-1]["groups"] for length in group["lengths"]):
+    if job.full_length and any(
+        length != job.new_tokens for group in steps[-1]["groups"] for length in group["lengths"]
+    ):
         raise SystemExit("Some answers ended early, so the steps cannot be compared.")
     plan = rollwise.at_start["plan"]
     needs = [arithmetic_of(job.model, step, plan["dtype"]) for step in steps]

@@ -11,6 +11,7 @@ from statistics import median
 from benchmarks.arithmetic import encode
 from benchmarks.machine import Machine, measure_machine
 from benchmarks.measuring import in_fresh_process, write_json
+from benchmarks.ratios import ratio_text, with_range
 from benchmarks.sampling import llama_cpp
 from benchmarks.sides.job import Job
 from benchmarks.turns import Program
@@ -51,7 +52,7 @@ class Contest:
         }
         return best_settings("llama.cpp", options, self.llama_speed)
 
-    def run(self, settings: dict, flags: dict | None) -> dict[str, float]:
+    def run(self, settings: dict, flags: dict | None) -> list[dict[str, float]]:
         programs = {"rollwise": self.start("rollwise"), "generate": self.start("generate", settings=settings)}
         if flags:
             programs["rollwise_full_length"] = self.start("rollwise", full_length=True)
@@ -62,7 +63,7 @@ class Contest:
             for batch in range(len(self.batches)):
                 speeds = {name: program.turn()["tokens_per_second"] for name, program in programs.items()}
                 rounds.append(speeds | ({"llama_cpp": self.llama_speed(flags, batch)} if flags else {}))
-        return {name: median(speeds[name] for speeds in rounds) for name in rounds[0]}
+        return rounds
 
 
 def best_settings(peer: str, options: dict[str, list], speed: Callable[[dict], float]) -> dict:
@@ -76,14 +77,18 @@ def best_settings(peer: str, options: dict[str, list], speed: Callable[[dict], f
     return best
 
 
-def show(speeds: dict[str, float]) -> None:
+def compare(rounds: list[dict[str, float]]) -> dict:
+    speeds = {name: median(each[name] for each in rounds) for name in rounds[0]}
+    figures = {"tokens_per_second": speeds}
     for ours, peer in (("rollwise", "generate"), ("rollwise_full_length", "llama_cpp")):
         if peer in speeds:
+            figures |= with_range(name := f"speedup_over_{peer}", [each[ours] / each[peer] for each in rounds])
             print(
                 f"  {ours} {speeds[ours]:.1f} tokens/s, {peer} {speeds[peer]:.1f}: "
-                f"{speeds[ours] / speeds[peer]:.2f} times as fast",
+                f"{ratio_text(figures, name)} times as fast",
                 flush=True,
             )
+    return figures
 
 
 def main() -> None:
@@ -105,8 +110,7 @@ def main() -> None:
             contest = Contest(SAMPLING_WORKLOADS[name].job(arguments.gsm8k, BATCHES), machine, llama, Path(folder))
             settings = arguments.generate.get(name) or contest.best_generate_settings()
             flags = llama and (arguments.llama_flags.get(name) or contest.best_llama_flags())
-            show(speeds := contest.run(settings, flags))
-            results[name] = {"tokens_per_second": speeds, "generate": settings, "llama_flags": flags}
+            results[name] = compare(contest.run(settings, flags)) | {"generate": settings, "llama_flags": flags}
             write_json(arguments.json, {"machine": asdict(machine), "workloads": results})
 
 
