@@ -52,7 +52,8 @@ def test_a_slow_weight_update_keeps_training_moving_within_the_limit(tiny, tmp_p
 
 
 def test_long_episodes_are_not_starved_by_short_ones(tiny, tmp_path):
-    train(tiny, tmp_path, KEEP_ALL | {"run.steps": 8, "run.max_staleness": 2, "sampling.max_new_tokens": 120})
+    settings = {"run.steps": 8, "run.max_staleness": 2, "sampling.max_new_tokens": 120}
+    train(tiny, tmp_path, KEEP_ALL | settings | {"optimizer.lr": 1e-9})  # so that the lengths do not depend on timing
     groups = groups_of(tmp_path)
     longest = [max(episode["length"] for episode in group["episodes"]) for group in groups]
     assert max(longest) > 3 * min(longest)

@@ -26,7 +26,9 @@ def coin(tmp_path_factory):
     # With these at zero too, the layer gets no gradient, so a high learning rate cannot wreck the model.
     weights = load_file(file := f"{folder}/model.safetensors")
     zeroed = {name: 0 * weight for name, weight in weights.items() if "_proj" in name}
-    save_file(weights | zeroed, file, {"format": "pt"})
+    # The embedding's gradient is rounding error, which Adam scales up. The norm undoes this factor.
+    large = {"model.embed_tokens.weight": 1000 * weights["model.embed_tokens.weight"]}
+    save_file(weights | zeroed | large, file, {"format": "pt"})
     return folder
 
 
