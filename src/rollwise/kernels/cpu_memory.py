@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import sys
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ MAX_HEAP_BLOCK_BYTES = 2**25  # glibc takes anything larger straight from the OS
 KEPT_BYTES = 2**30
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None  # glibc only
+_keeping = threading.Event()  # set by `keep_freed_memory`
 
 
 def empty_temporary(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -40,9 +42,15 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_TRIM_THRESHOLD, KEPT_BYTES)
         mallopt(M_MMAP_THRESHOLD, MAX_HEAP_BLOCK_BYTES)  # setting either one stops glibc from adjusting both
+        _keeping.set()
 
 
 def trim_heap() -> None:
     """Returns freed heap pages to the OS. glibc otherwise keeps them, though tensors of other sizes rarely fit."""
     if _MALLOC_TRIM is not None:
         _MALLOC_TRIM(0)
+
+
+def trim_heap_unless_keeping() -> None:
+    if not _keeping.is_set():
+        trim_heap()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rollwise.kernels.cpu.library import has_c_kernels
+from rollwise.kernels.cpu_memory import trim_heap_unless_keeping
 from rollwise.samplers.native.block_manager import BLOCK_SIZE
 
 # Growing copies the cache, and costs the capture of a new CUDA graph. On a CPU, spare room costs zeroed huge pages.
@@ -11,7 +12,7 @@ MIN_GROWTH_BLOCKS = {"cpu": 32, "cuda": 512}
 
 
 class KVCache:
-    """Grows with use. On a CPU it can grow in larger steps, as the OS backs a block only once it is written."""
+    """Grows with use. On a CPU, where copying is slow, it doubles."""
 
     def __init__(self, max_blocks: int, device: torch.device) -> None:
         self.max_blocks, self.device = max_blocks, device
@@ -23,13 +24,15 @@ class KVCache:
         if blocks <= self.capacity:
             return
         on_cpu = self.device.type == "cpu"
-        spare = max(3 * blocks if on_cpu else blocks // 8, MIN_GROWTH_BLOCKS["cpu" if on_cpu else "cuda"])
+        spare = max(blocks if on_cpu else blocks // 8, MIN_GROWTH_BLOCKS["cpu" if on_cpu else "cuda"])
         # Only a sequence that is longer than the whole cache takes it past `max_blocks`.
         self.capacity = min(blocks + spare, self.max_blocks) if blocks <= self.max_blocks else blocks + blocks // 8
         for layer in self.layers:  # one tensor at a time, so that the cache is never in memory twice
             for index, old in enumerate(layer):
                 layer[index] = self._empty(len(old), old.shape[2], old.dtype)
                 layer[index][:, : old.shape[1]] = old
+        if on_cpu and self.layers:
+            trim_heap_unless_keeping()  # the gaps that the old tensors leave are too small to reuse
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """A layer's keys and values, allocated on first use to match `key` and `value`."""
