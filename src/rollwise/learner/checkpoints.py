@@ -76,10 +76,18 @@ def write(by_kind: Mapping[str, Mapping[str, Tensor]], folder: Path, dp_group: D
             "same run.dir, the run goes on from its last checkpoint."
         )
     files = [_file(folder, kind, dp_group.rank, dp_group.size) for kind in shards]
-    for file, tensors in zip(files, shards.values(), strict=True):
-        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
+    on_cpu = all(tensor.is_cpu for tensors in shards.values() for tensor in tensors.values())
+    with ThreadPoolExecutor(len(files) if on_cpu else 1) as threads:  # from a GPU, each file is copied whole to RAM
+        return dict(zip((file.name for file in files), threads.map(_write_file, files, shards.values()), strict=True))
+
+
+def _write_file(file: Path, tensors: Mapping[str, Tensor]) -> str:
+    """Returns its checksum, which is computed while the disk writes."""
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file)
+    with ThreadPoolExecutor(1) as thread:
+        checksum = thread.submit(_checksum, file)
         sync(file)  # only this machine can flush what it wrote to a shared disk
-    return _checksums(files)
+        return checksum.result()
 
 
 def verify(folder: Path, kinds: Sequence[str] = (WEIGHTS, OPTIMIZER)) -> None:

@@ -37,6 +37,7 @@ def reinforcement(
                 taught.extend(distiller.held_out(groups, check))
 
         row = evaluate(generator, task.held_out, config, collector.ranges.seen, check, score_with_teacher)
+        generator.sampler.update(None, generator.sampler.version)  # so that the next step finds none of this cached
         return row | ({"eval/kl_teacher": mean_kl(taught)} if taught else {})
 
     return GroupSource(collector, task.plugins.estimator, distiller), run_eval

@@ -64,6 +64,7 @@ def test_the_cache_keeps_to_its_bound_and_is_freed(tiny):
         ended.update(rig.sampler.step())
         peak = max(peak, cached_tokens(rig.sampler.runner))
     assert 100 < peak <= 200
+    rig.sampler.sleep()
     assert cached_tokens(rig.sampler.runner) == 0
     unbounded = Rig(tiny).sample(PROMPTS, size=8, limit=60)
     assert [ended[request].token_ids for request in requests] == [episode.token_ids for episode in unbounded]

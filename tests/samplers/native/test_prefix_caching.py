@@ -16,7 +16,7 @@ from rollwise.samplers.native.engine import NativeSampler
 from rollwise.samplers.protocol import Request, SamplingParams
 from tests.agents.simple import ask, user
 from tests.models.test_memory_plan import H100, H100_BYTES, eight_billion
-from tests.runs import ROWS, SMALL
+from tests.runs import ROWS, SMALL, half_flat, train
 from tests.samplers.native.test_engine import count_forwarded_tokens
 from tests.tiny import FAMILIES, VOCABULARY, Rig, assert_close, episode_of, plain_logprobs, plain_model
 
@@ -196,14 +196,31 @@ def test_what_finished_requests_left_does_not_outlive_its_weights(tiny, either_k
 
 @pytest.mark.parametrize("keep_finished", [False, True])
 def test_earlier_work_changes_no_bit(tiny, either_kernels, keep_finished):
-    """A sampler that keeps finished requests forgets them at an update, even at one with no new weights."""
+    """A sampler forgets finished requests at an update, even at one with no new weights."""
     fresh, used = (rig_of(tiny, keep_finished=keep_finished) for _ in range(2))
     prompt = text(random.Random(0), 90)
     sample(used, prompt[:70], 5)
-    if keep_finished:
-        used.sampler.update(None, 0)
+    used.sampler.update(None, 0)
     assert sample(used, prompt, 20) == sample(fresh, prompt, 20)
     assert used.sampler.prefilled_tokens == 70 + 90
+
+
+def test_a_step_prefills_what_its_rounds_share_once_and_reuses_nothing_of_an_evaluation(tiny, tmp_path, monkeypatch):
+    stem, step, counts = "abc " * 25, NativeSampler.step, []
+
+    def counting_step(sampler):
+        before = sampler.prefilled_tokens
+        ended = step(sampler)
+        counts.append(sampler.prefilled_tokens - before)
+        return ended
+
+    monkeypatch.setattr(NativeSampler, "step", counting_step)
+    rows = [row | {"prompt": stem + row["prompt"]} for row in ROWS]
+    settings = {"run.steps": 3, "run.eval_every": 1, "sampling.truncated": "keep"}
+    train(tiny, tmp_path, settings, [half_flat], rows, eval_data=rows[:1])
+    steps_and_evaluations = 3 + 4
+    assert sum(count > 0 for count in counts) > steps_and_evaluations  # so some step had several rounds
+    assert sum(count >= len(stem) for count in counts) == steps_and_evaluations
 
 
 def test_a_failed_step_leaves_no_unwritten_block_in_the_cache(tiny):

@@ -39,10 +39,9 @@ class ModelRunner(Protocol):
 
 
 class NativeSampler:
-    """With `keep_finished`, ended requests stay cached until the next `update`, for agents' later calls to extend.
+    """The cache lasts until `sleep` or `update`. A cached prefix may round differently from a fresh one.
 
-    Without it, the cache is freed whenever the sampler is idle. A cached prefix may round differently from a fresh
-    one, so only then are results independent of earlier work, such as an evaluation.
+    With `keep_finished`, the cache grows to keep ended requests, for agents' later calls to extend.
     """
 
     def __init__(
@@ -55,7 +54,6 @@ class NativeSampler:
     ) -> None:
         self.inference_model = inference_model
         self.offload_sampler = offload_sampler  # whether `sleep` frees the weights too
-        self.keep_finished = keep_finished
         self.chat = chat
         self.version = 0
         network = inference_model.network
@@ -94,12 +92,10 @@ class NativeSampler:
 
     def release(self, request: Request) -> None:
         self.runner.free(self.waiting.pop(request))
-        self._free_if_idle()
 
     def abort(self, request: Request) -> None:
         """Drops a request that is queued or being decoded."""
         self.runner.free(self.sequences.pop(request))
-        self._free_if_idle()
 
     @torch.inference_mode()
     def step(self) -> list[tuple[Request, Episode]]:
@@ -122,7 +118,6 @@ class NativeSampler:
                     else:
                         self.runner.free(sequence)
                     ended.append((sequence.request, episode))
-        self._free_if_idle()
         return ended
 
     def sleep(self) -> None:
@@ -140,7 +135,3 @@ class NativeSampler:
         elif not self.sequences and not self.waiting:
             self.runner.clear()  # as in a run that resumes here
         self.version = version
-
-    def _free_if_idle(self) -> None:
-        if not (self.sequences or self.waiting or self.keep_finished):
-            self.runner.clear()  # leaves the memory to the learner
