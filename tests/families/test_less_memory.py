@@ -64,6 +64,7 @@ def test_a_sampler_on_shared_weights_keeps_its_own_version_of_the_adapter(model_
     own = {each.data_ptr() for each in rig.sampler.inference_model.network.model.parameters()}
     assert all((each.data_ptr() in own) != each.requires_grad for each in rig.network.model.parameters())
     rig.learn(samples_of(before := rig.sample(PROMPTS)))
+    rig.sampler.sleep()  # a cached prompt may round differently
     assert rig.sample(PROMPTS) == before
     after_a_step(rig, tmp_path)
     check(

@@ -102,6 +102,7 @@ def test_an_image_is_encoded_once_for_sampler_learner_and_reference(folder_of, m
     assert rig.learn(samples_of(rig.sample(PROMPTS, size=4), size=4))["update_norm"] > 0
     assert len(encoded) == len(set(encoded)) == 3
     rig.learn(samples_of(rig.sample(PROMPTS[-1:])))
+    rig.sampler.sleep()  # as in a run
     gc.collect()
     assert not rig.network.image_encoder.cache
 
