@@ -8,7 +8,7 @@ from benchmarks.measuring import GIB, write_json
 from benchmarks.sides.starting import start_rollwise
 from benchmarks.workloads import Workload, gsm8k_parser
 
-# Each base, and what is multiplied. An agent has its own, as a single turn does not go through the endpoint.
+# Each baseline, and its fields to scale. Turns start from 2, as a single turn does not go through the agent endpoint.
 BASES = {Workload(groups=1, new_tokens=32): ("groups", "new_tokens"), Workload(1, 24, turns=2): ("turns",)}
 FACTOR = 10
 STEPS = 2  # the first is for warming up
@@ -16,7 +16,8 @@ HEADINGS = "groups x turns x tokens | TFLOP | sampling, s | learning, s | cache,
 
 
 def measure(workload: Workload, gsm8k: Path) -> dict:
-    job = replace(workload.job(gsm8k, STEPS), full_length=workload.turns == 1)  # a chat needs its end token
+    # `full_length` disables EOS, which the chat template needs between turns.
+    job = replace(workload.job(gsm8k, STEPS), full_length=workload.turns == 1)
     with start_rollwise(job) as rollwise:
         steps = [rollwise.turn() for _ in range(STEPS)]
     if job.full_length and any(

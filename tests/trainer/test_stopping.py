@@ -26,7 +26,8 @@ def coin(tmp_path_factory):
     # With these at zero too, the layer gets no gradient, so a high learning rate cannot wreck the model.
     weights = load_file(file := f"{folder}/model.safetensors")
     zeroed = {name: 0 * weight for name, weight in weights.items() if "_proj" in name}
-    # The embedding's gradient is rounding error, which Adam scales up. The norm undoes this factor.
+    # The embedding's gradient is only rounding error, which Adam turns into a step of about the learning rate.
+    # A large embedding makes that step negligible, and RMSNorm cancels its scale.
     large = {"model.embed_tokens.weight": 1000 * weights["model.embed_tokens.weight"]}
     save_file(weights | zeroed | large, file, {"format": "pt"})
     return folder

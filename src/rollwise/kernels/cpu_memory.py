@@ -52,5 +52,6 @@ def trim_heap() -> None:
 
 
 def trim_heap_unless_keeping() -> None:
+    """Does nothing after `keep_freed_memory`, as trimming would also release the pages kept for the gradients."""
     if not _keeping.is_set():
         trim_heap()

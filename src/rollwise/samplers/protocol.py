@@ -48,7 +48,7 @@ class Sampler(Protocol):
         """Nothing will be sampled before the next `update`, so the sampler may free its memory."""
 
     def update(self, weights: Weights | None, version: int) -> None:
-        """Loads new weights between decoding steps; None means unchanged. The old KV cache is not reused.
+        """Loads new weights between decoding steps; None means unchanged.
 
-        With unchanged weights, it is dropped only if the sampler is idle.
+        New weights always drop the KV cache. With None, the native sampler drops it only if it is idle.
         """

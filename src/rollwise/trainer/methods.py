@@ -37,7 +37,8 @@ def reinforcement(
                 taught.extend(distiller.held_out(groups, check))
 
         row = evaluate(generator, task.held_out, config, collector.ranges.seen, check, score_with_teacher)
-        generator.sampler.update(None, generator.sampler.version)  # so that the next step finds none of this cached
+        # Drops the evaluation's KV cache, since reusing it could change the next step's rounding.
+        generator.sampler.update(None, generator.sampler.version)
         return row | ({"eval/kl_teacher": mean_kl(taught)} if taught else {})
 
     return GroupSource(collector, task.plugins.estimator, distiller), run_eval
