@@ -32,6 +32,7 @@ def main() -> None:
             sampler.submit(Request(tuple(prompts[seed // group_size]), seed, options))
         while sampler.busy:
             tokens += sum(episode.length for _, episode in sampler.step())
+        sampler.update(None, 0)  # in training, no KV cache outlives a step
         return tokens
 
     serve(turns, sample)
