@@ -41,11 +41,14 @@ def compare(job: Job, peer: Peer, machine: Machine) -> dict:
     with start_rollwise(replace(job, lora_rank=0 if job.lora_rank else WORKLOADS["lora"].lora_rank)) as other:
         peaks = our_steps[LORA_STEPS - 1]["peak_bytes"], [other.turn() for _ in range(LORA_STEPS)][-1]["peak_bytes"]
     lora_peak, full_peak = peaks if job.lora_rank else reversed(peaks)
+    # A limit that was measured while the machine was slow would flatter both sides.
+    machine = max(machine, measure_machine(job.device), key=lambda each: each.flops)
     timed = our_steps[1:], their_steps[1:]
     memory_ratios = [ours["peak_bytes"] / theirs["peak_bytes"] for ours, theirs in zip(*timed, strict=True)]
     ours, theirs = (figures_of(steps, job, machine) for steps in timed)
     return {
         "peer": str(peer),
+        "machine": asdict(machine),
         "speedups": speedups(*timed),
         **with_range("speedup", speedups(*timed)),
         **with_range("sample_speedup", speedups(*timed, "sample")),
@@ -63,6 +66,7 @@ def compare(job: Job, peer: Peer, machine: Machine) -> dict:
 
 
 def show(result: dict) -> None:
+    print(f"  {Machine(**result['machine'])}")
     print(f"  {'':9}{'tokens/s':>9}" + "".join(f"{phase:>11} matmul memory" for phase in PHASES) + f"{'peak':>12}")
     for side in ("rollwise", "trl"):
         row = result[side]
@@ -96,7 +100,7 @@ def main() -> None:
     if arguments.steps < 1:
         parser.error("--steps must be at least 1.")
     machine, results = measure_machine(arguments.device), {}
-    print(f"{machine}\nPercentages are the FLOPs and the bytes that a phase requires, as shares of these limits.")
+    print("Percentages are the FLOPs and the bytes that a phase requires, as shares of the machine's limits.")
     for name in arguments.workload or WORKLOADS:
         print(name, flush=True)
         job = WORKLOADS[name].job(arguments.gsm8k, arguments.steps + 1)
